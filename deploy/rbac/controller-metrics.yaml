@@ -1,4 +1,5 @@
 # Needed only when /metrics asks for a token, which the API server is then asked about.
+# Generated from the chart by deploy/render.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:

@@ -1,4 +1,5 @@
 # Needed only when the cloud config chooses balancers by the labels of namespaces.
+# Generated from the chart by deploy/render.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -1,4 +1,5 @@
 # Needed only with --enable-dynamic-reloading, to read the cloud config from a Secret.
+# Generated from the chart by deploy/render.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

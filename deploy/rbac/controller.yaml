@@ -1,9 +1,14 @@
-# All that `kubelane controller` needs with ordinary settings.
+# All that the controller needs with ordinary settings, for either cloud.
+# Generated from the chart by deploy/render.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: kubelane-controller
   namespace: kube-system
+  labels:
+    app.kubernetes.io/name: kubelane
+    app.kubernetes.io/instance: "kubelane"
+    app.kubernetes.io/component: controller
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -23,7 +28,7 @@ rules:
   # Events are read to notice another controller at work on the same Services.
   - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch, update, list, watch]
+    verbs: [create, patch, list, watch]
   # Its UID tells this cluster from another of the same name.
   - apiGroups: [""]
     resources: [namespaces]
@@ -47,6 +52,7 @@ subjects:
     name: kubelane-controller
     namespace: kube-system
 ---
+# Leases are in kube-system wherever the controller runs, so that all its replicas meet there.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

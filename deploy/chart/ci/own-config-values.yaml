@@ -1,0 +1,19 @@
+# A cluster that never had kube-proxy.
+apiServer: {host: api.example.com, port: 443}
+nodes: all
+kubeProxy: {podSelector: []}
+proxy:
+  config:
+    clusterCIDR: 10.244.0.0/16
+    conntrack: {maxPerCore: 1000000}
+  setSysctls: true
+  healthPort: 20256
+  updateStrategy: {type: OnDelete}
+windows: {enabled: true, networkName: azure, extraArgs: [--enable-dsr]}
+controller:
+  enabled: true
+  provider: openstack
+  loadBalancerClass: ""
+  defaultClass: true
+  hostNetwork: true
+  replicas: 1

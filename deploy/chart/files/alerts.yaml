@@ -1,0 +1,99 @@
+# For the jobs kubelane-proxy and kubelane-controller, as the chart's PodMonitors name them.
+groups:
+  - name: kubelane-proxy
+    rules:
+      - alert: KubelaneProxyDown
+        expr: up{job="kubelane-proxy"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The proxy on {{ $labels.instance }} does not answer.
+          description: Its rules stay, but may follow no change. If the pod is ready, check metricsBindAddress.
+      - alert: KubelaneProxyStale
+        expr: max by (instance) (kubelane_watch_staleness_seconds{job="kubelane-proxy", resource=~"services|endpointslices"}) > 300
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The proxy on {{ $labels.instance }} hears nothing from the API server.
+          description: It sends traffic to the backends that it last knew. Its log says why.
+      - alert: KubelaneProxySyncFailing
+        expr: max by (instance) (increase(kubeproxy_sync_proxy_rules_nftables_sync_failures_total{job="kubelane-proxy"}[5m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The kernel on {{ $labels.instance }} keeps refusing the proxy's writes.
+          description: Changes to Services do not reach this node. The proxy's log has the kernel's reason.
+      - alert: KubelaneProxyShadowed
+        expr: max by (instance) (increase(kubeproxy_sync_proxy_rules_nftables_cleanup_failures_total{job="kubelane-proxy"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The proxy on {{ $labels.instance }} cannot remove kube-proxy's rules.
+          description: Those rules win over Kubelane's, and nothing updates them. The proxy's log says why.
+      - alert: KubelaneProxyRepairing
+        expr: increase(kubelane_repairs_total{job="kubelane-proxy"}[1h]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: Another program keeps changing the proxy's rules on {{ $labels.instance }}.
+          description: Each change can cut traffic until it is repaired. Look for a firewall that flushes the ruleset.
+      - alert: KubelaneProxySlow
+        expr: histogram_quantile(0.99, sum by (instance, le) (rate(kubeproxy_network_programming_duration_seconds_bucket{job="kubelane-proxy"}[10m]))) > 30
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Changes of pods take over 30 s to reach {{ $labels.instance }}.
+          description: The time includes the EndpointSlice controller's, and any skew of the node's clock.
+      - alert: KubelaneAffinityNearlyFull
+        expr: kubelane_affinity_fill_ratio{job="kubelane-proxy"} > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The set of {{ $labels.ip_family }} affinity clients on {{ $labels.instance }} is nearly full.
+          description: Once it is, new clients get no affinity. Shorten the Services' affinity timeouts.
+      - alert: KubelaneHnsUnreadable
+        expr: increase(kubelane_hns_sync_failures_total{job="kubelane-proxy"}[10m]) > 10
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The proxy on {{ $labels.instance }} cannot read HNS or its network.
+          description: Changes to Services do not reach this node.
+      - alert: KubelaneHnsServiceProblem
+        expr: count by (service) (kubelane_hns_service_problems{job="kubelane-proxy"} > 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Service {{ $labels.service }} is not fully served on {{ $value }} of the Windows nodes.
+          description: Its Events say what it lacks.
+
+  - name: kubelane-controller
+    rules:
+      # A replica that is down or has yet to start has only `up`.
+      - alert: KubelaneControllerNoLeader
+        expr: |-
+          count by (job) (up{job="kubelane-controller"})
+          unless max by (job) (leader_election_master_status{job="kubelane-controller"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica of the controller leads.
+          description: Load balancers stay, but follow no change of Services or nodes. /readyz says what a replica waits for.
+      - alert: KubelaneControllerRival
+        expr: max by (job) (kubelane_controller_rival{job="kubelane-controller"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The controller has stopped writing, because the stock one works on its Services.
+          description: Turn off the Service controller of the cloud-controller-manager.
+      - alert: KubelaneControllerServicesFailing
+        expr: sum by (job) (kubelane_controller_failing_services{job="kubelane-controller"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The load balancers of {{ $value }} of the Services cannot be brought up to date.
+          description: "See why with: kubectl get events -A --field-selector source=kubelane,type=Warning"
+      - alert: KubelaneControllerStuck
+        expr: max by (job) (workqueue_longest_running_processor_seconds{job="kubelane-controller"}) > 1800
+        labels: {severity: warning}
+        annotations:
+          summary: A pass of the controller has run for over 30 minutes.
+          description: Services that share a cloud resource with it wait. Look for an operation that hangs in the cloud.

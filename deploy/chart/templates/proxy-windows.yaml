@@ -1,0 +1,47 @@
+{{- if .Values.windows.enabled }}
+{{- $windows := .Values.windows }}
+{{- $flags := list "--hostname-override=$(NODE_NAME)" }}
+{{- $flags = append $flags (printf "--healthz-bind-address=0.0.0.0:%d" (int $windows.healthPort)) }}
+{{- $flags = append $flags (printf "--metrics-bind-address=%s:%d" (include "kubelane.metricsHost" .) (int $windows.metricsPort)) }}
+{{- if not .Values.apiServer.host }}
+{{- $flags = append $flags "--kubeconfig=/var/lib/kube-proxy/kubeconfig.conf" }}
+{{- end }}
+{{- include "kubelane.proxyAccount" (list . "proxy-windows") }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "kubelane.metadata" (list . "proxy-windows") | nindent 2 }}
+spec:
+  {{- include "kubelane.rollout" (list . "proxy-windows" $windows) | nindent 2 }}
+  template:
+    metadata:
+      {{- include "kubelane.podMetadata" (list . "proxy-windows" $windows) | nindent 6 }}
+    spec:
+      serviceAccountName: {{ include "kubelane.name" (list . "proxy-windows") }}
+      {{- include "kubelane.hostProcess" . | nindent 6 }}
+      # The proxy waits up to 100 s for HNS, so as not to stop between a delete and its create.
+      terminationGracePeriodSeconds: 110
+      {{- include "kubelane.placement" (list . $windows "windows") | nindent 6 }}
+      affinity:
+        {{- include "kubelane.proxyAffinity" . | nindent 8 }}
+      containers:
+        - name: proxy
+          {{- include "kubelane.windowsImage" . | nindent 10 }}
+          {{- include "kubelane.windowsCommand" (list . (concat $flags $windows.extraArgs)) | nindent 10 }}
+          {{- include "kubelane.proxyEnv" (list . $windows) | nindent 10 }}
+          {{- include "kubelane.proxyProbes" $windows | nindent 10 }}
+          resources:
+            {{- toYaml $windows.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+      {{- if not .Values.apiServer.host }}
+          volumeMounts:
+            - name: config
+              mountPath: /var/lib/kube-proxy
+              readOnly: true
+      volumes:
+        - name: config
+          configMap:
+            name: {{ .Values.kubeProxy.configMap }}
+      {{- end }}
+{{- end }}

@@ -1,0 +1,181 @@
+image:
+  # The name in the archives of `cargo xtask dist`. Import those on each node, or push them to a
+  # registry of yours and name it here.
+  repository: kubelane
+  # By default the chart's appVersion.
+  tag: ""
+  # By default the tag, with "-windows".
+  windowsTag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# The API server's own address. The proxies cannot use its Service, which they have yet to program.
+apiServer:
+  # If empty, they take the address from kubeadm's ConfigMap, and the Linux proxy its settings too.
+  host: ""
+  port: 6443
+
+# What is known of kube-proxy.
+kubeProxy:
+  # kubeadm's, with the keys config.conf and kubeconfig.conf. It must be in the release's namespace.
+  configMap: kube-proxy
+  # Selects its pods in kube-system. The scheduler keeps them and ours off each other's nodes.
+  # [] turns that off.
+  podSelector:
+    - {key: k8s-app, operator: In, values: [kube-proxy, kube-proxy-windows]}
+
+# The node label kubelane.io/proxy says who serves a node: kubelane, kube-proxy or cleanup.
+#   labelled: the proxies run only where it is "kubelane", so installing changes no node.
+#   all:      they run everywhere but where it is "kube-proxy" or "cleanup".
+nodes: labelled
+
+# The proxy on Linux nodes.
+proxy:
+  enabled: true
+  # Fields of a KubeProxyConfiguration, such as clusterCIDR, with apiServer.host. The mode is
+  # nftables unless set here. A change rolls out node by node.
+  config: {}
+  # The proxy has only NET_ADMIN, so it cannot write sysctls. The node then keeps its own conntrack
+  # size and timeouts, and in iptables mode node ports do not answer on 127.0.0.1. Set them in the
+  # node's sysctl.d, or turn this on to have a privileged init container set them as kube-proxy does.
+  setSysctls: false
+  # With kubeadm's ConfigMap, these must be the ports that it names.
+  healthPort: 10256
+  metricsPort: 10249
+  # Beside a config file, only the logging flags count.
+  extraArgs: []
+  extraEnv: []
+  # For 10,000 Services of 10 backends. There is no limit: a proxy that is killed stops updating.
+  resources:
+    requests: {cpu: 10m, memory: 40Mi}
+  securityContext:
+    # A container's capabilities reach only root.
+    runAsUser: 0
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL], add: [NET_ADMIN]}
+    seccompProfile: {type: RuntimeDefault}
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  tolerations: [{operator: Exists}]
+  # The rules stay while a pod is replaced, but its health check node ports close for a moment.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 10%}
+  minReadySeconds: 10
+  podLabels: {}
+  podAnnotations: {}
+
+# The proxy on Windows nodes, in a host-process container. It needs containerd 1.7 or later.
+windows:
+  enabled: false
+  # The HNS network that the CNI plugin made, such as cbr0, vxlan0, Calico or azure.
+  networkName: ""
+  # On an overlay each node needs a source VIP of its own: PowerShell that prints it. For Calico,
+  #   (Get-HnsEndpoint | Where-Object Name -eq Calico_ep).IPAddress
+  sourceVipCommand: ""
+  healthPort: 10256
+  metricsPort: 10249
+  # Flags such as --enable-dsr.
+  extraArgs: []
+  extraEnv: []
+  # As on Linux; not measured on Windows.
+  resources:
+    requests: {cpu: 10m, memory: 40Mi}
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  tolerations: [{operator: Exists}]
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxUnavailable: 10%}
+  minReadySeconds: 10
+  podLabels: {}
+  podAnnotations: {}
+
+# The load balancer controller.
+controller:
+  enabled: false
+  # openstack or azure.
+  provider: ""
+  # Serve Services of this class. That is safe beside the stock controller.
+  loadBalancerClass: kubelane.io/load-balancer
+  # Serve Services with no class. Turn off the stock manager's Service controller first.
+  defaultClass: false
+  # Part of the names in the cloud. To take over, it must be the stock manager's --cluster-name.
+  clusterName: kubernetes
+  # A Secret of yours in the release's namespace. All its keys are mounted in /etc/config, and an
+  # edit needs no restart.
+  cloudConfig:
+    # By default the stock manager's: cloud-config with the key cloud.conf for OpenStack,
+    # azure-cloud-provider with the key cloud-config for Azure.
+    secretName: ""
+    key: ""
+    # Watch the Secret through the API server instead of mounting it.
+    watch: false
+  rbac:
+    # For an azure.json that chooses balancers by the labels of namespaces.
+    readNamespaces: false
+    # All Leases in kube-system rather than its own, for a Lease name given in extraArgs.
+    anyLease: false
+  # Have /metrics ask for a token whose user may get that path.
+  protectMetrics: false
+  replicas: 2
+  # HTTPS, for health and metrics. Azure's stock manager has the same on the host's network.
+  port: 10268
+  # For a cloud whose API or metadata service pods cannot reach.
+  hostNetwork: false
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    seccompProfile: {type: RuntimeDefault}
+  securityContext:
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+    - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
+    - {key: CriticalAddonsOnly, operator: Exists}
+  # If empty, replicas prefer different nodes and zones.
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  serviceAccountAnnotations: {}
+
+# For leaving: removes what the proxy wrote from nodes labelled kubelane.io/proxy=cleanup, once the
+# proxy's pod has gone. A pod is ready when its node is clean.
+cleanup:
+  linux: false
+  # Removes every load balancer of windows.networkName. kube-proxy adopts them, so going back to it
+  # needs no clean-up.
+  windows: false
+  # Keeps a Linux pod up afterwards. Every node has such an image already.
+  pauseImage: registry.k8s.io/pause:3.10
+
+monitoring:
+  # PodMonitors for the Prometheus Operator. The proxies' metrics, which need no credentials, then
+  # listen on all the node's addresses.
+  podMonitors:
+    enabled: false
+    labels: {}
+    interval: 30s
+    # With controller.protectMetrics: a Secret that holds Prometheus' token in the key "token".
+    tokenSecret: ""
+  # A PrometheusRule with files/alerts.yaml.
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap with files/dashboard.json, for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
