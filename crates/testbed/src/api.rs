@@ -56,6 +56,14 @@ impl Api {
         }
     }
 
+    /// For objects that are known to be new and have no status: one request each.
+    #[track_caller]
+    pub fn create(&self, objects: &impl Objects) {
+        for object in objects.objects() {
+            self.demand("POST", &paths(&object).0, Some(&object));
+        }
+    }
+
     #[track_caller]
     pub fn delete(&self, objects: &impl Objects) {
         for object in objects.objects() {

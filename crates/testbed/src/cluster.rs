@@ -120,8 +120,10 @@ impl Cluster {
         };
         fs::write(cluster.token_file(), ApiServer::PROXY_TOKENS[0])?;
         fs::write(cluster.kubeconfig(), cluster.lease.server().kubeconfig(cluster.token_file()))?;
-        cluster.api.apply(&cluster.node1.object());
-        cluster.api.apply(&cluster.node2.object());
+        if !cluster.lease.server().is_absent() {
+            cluster.api.apply(&cluster.node1.object());
+            cluster.api.apply(&cluster.node2.object());
+        }
         Ok(cluster)
     }
 }

@@ -27,17 +27,16 @@ pub struct ApiServer {
     api: Api,
     flags: Vec<String>,
     server: Mutex<Option<Process>>,
-    etcd: Process,
+    /// `None` when the server is [absent](Self::absent).
+    etcd: Option<Process>,
     folder: TempDir,
 }
 
 impl ApiServer {
     /// Starts a server and waits until it serves. `flags` override the usual ones.
     pub fn new(flags: &[&str]) -> Self {
-        let namespace = Namespace::new().must("make the API server's namespace");
-        let address = IpNet::from(std::net::IpAddr::from(API_SERVER));
-        namespace.add_address("lo", address).must("give the API server an address");
-        let folder = scratch_dir();
+        let mut server = Self::absent();
+        let Self { namespace, folder, .. } = &server;
         let key = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_ASN1_SIGNING);
         let key = key.and_then(|key| key.private_key().as_der()).expect("a key can be generated");
         let key = pem::encode(&pem::Pem::new("EC PRIVATE KEY", key.as_ref()));
@@ -50,21 +49,34 @@ impl ApiServer {
             fs::write(folder.path().join(name), text).must("write the API server's files");
         }
         let mut etcd = Command::new(find_program("etcd"));
-        etcd.arg("--data-dir=etcd").current_dir(&folder);
+        etcd.arg("--data-dir=etcd").current_dir(folder);
         // Older releases refuse to start on Arm without it.
         etcd.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
         etcd.args(["--heartbeat-interval=10", "--election-timeout=100"]);
-        let server = Self {
-            api: Api::new(&namespace, Self::url(), ADMIN_TOKEN),
-            flags: flags.iter().map(ToString::to_string).collect(),
-            server: Mutex::new(None),
-            etcd: Process::start(&namespace, etcd, &folder.path().join("etcd.log")),
-            namespace,
-            folder,
-        };
+        server.etcd = Some(Process::start(namespace, etcd, &folder.path().join("etcd.log")));
+        server.flags = flags.iter().map(ToString::to_string).collect();
         server.start();
         server.authorize_proxy();
         server
+    }
+
+    /// Only the namespace and the address, for a stand-in that also writes [`Self::ca_file`].
+    pub fn absent() -> Self {
+        let namespace = Namespace::new().must("make the API server's namespace");
+        let address = IpNet::from(std::net::IpAddr::from(API_SERVER));
+        namespace.add_address("lo", address).must("give the API server an address");
+        Self {
+            api: Api::new(&namespace, Self::url(), ADMIN_TOKEN),
+            flags: Vec::new(),
+            server: Mutex::new(None),
+            etcd: None,
+            namespace,
+            folder: scratch_dir(),
+        }
+    }
+
+    pub(crate) fn is_absent(&self) -> bool {
+        self.etcd.is_none()
     }
 
     /// A client with every right.
@@ -80,6 +92,7 @@ impl ApiServer {
 
     /// Starts kube-apiserver again after [`Self::stop`], and waits until it serves.
     pub fn start(&self) {
+        let etcd = self.etcd.as_ref().expect("an absent server is never started");
         self.stop();
         let mut command = Command::new(find_program("kube-apiserver"));
         command.current_dir(&self.folder).env("GOGC", "200").args(FLAGS);
@@ -88,7 +101,7 @@ impl ApiServer {
         let log = self.folder.path().join("kube-apiserver.log");
         let server = Process::start(&self.namespace, command, &log);
         wait_within(START_UP, "kube-apiserver to be ready", || {
-            for (name, process) in [("etcd", &self.etcd), ("kube-apiserver", &server)] {
+            for (name, process) in [("etcd", etcd), ("kube-apiserver", &server)] {
                 assert!(process.exited().is_none(), "{name} exited:\n{}", process.log_tail());
             }
             let serves = |path| matches!(self.api.request("GET", path, None), Ok((200, _)));

@@ -1,87 +1,98 @@
-//! The command line.
+//! Does what the command line asks.
 
 use std::{
+    fs,
     io::{self, Write},
-    path::PathBuf,
+    iter,
+    path::Path,
     thread,
-    time::Duration,
+    time::Instant,
 };
 
-use anyhow::Result;
-use clap::{Parser, value_parser};
-use kubelane_testbed::{ApiServer, Cluster};
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
 
 use crate::{
-    contender::{Contender, Peer},
-    report::{Column, Report},
-    trial::Bench,
+    chart,
+    contender::Contender,
+    options::Options,
+    report::{Column, Report, Series},
+    stage::Stage,
+    table, trial,
     workload::Workload,
 };
 
 pub fn run() -> Result<()> {
     let options = Options::parse();
-    let workload = Workload::even(options.services, options.backends)?;
-    let ours = Contender::Kubelane(options.kubelane);
-    let peers: Vec<_> = options.peers.into_iter().map(Contender::KubeProxy).collect();
-    // Asking first finds a missing program before minutes are spent.
-    let our_version = ours.version()?;
-    let versions = peers.iter().map(Contender::version).collect::<Result<Vec<_>>>()?;
-
-    eprintln!("writing {} Services", options.services);
-    let cluster = Cluster::with_own(ApiServer::new(&[]));
-    let bench = Bench::new(cluster, workload, Duration::from_secs(options.seconds.into()))?;
-    let column = |contender: &Contender, version| -> Result<Column> {
-        Ok(Column { name: contender.name().into(), version, figures: bench.measure(contender)? })
+    // A file that cannot be written should not be found out after the run.
+    for path in options.save.iter().chain(&options.chart) {
+        let opened = fs::File::options().append(true).create(true).open(path);
+        opened.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let all = match &options.kubelane {
+        Some(kubelane) if options.from.is_empty() => vec![measure(&options, kubelane)?],
+        _ => options.from.iter().map(|path| load(path)).collect::<Result<_>>()?,
     };
-    let report = Report {
-        services: options.services,
-        backends: options.backends,
-        seconds: options.seconds,
-        cores: thread::available_parallelism()?.get(),
-        kernel: rustix::system::uname().release().to_string_lossy().into(),
-        ours: column(&ours, our_version)?,
-        peers: peers.iter().zip(versions).map(|(p, v)| column(p, v)).collect::<Result<_>>()?,
-    };
-    let text = if options.json { format!("{:#}\n", report.json()) } else { report.text() };
-    Ok(io::stdout().write_all(text.as_bytes())?)
+    let text = |series| if options.json { Series::json(series) } else { table::text(series) };
+    io::stdout().write_all(all.iter().map(text).collect::<Vec<_>>().join("\n").as_bytes())?;
+    if let Some(path) = &options.chart {
+        write(path, &chart::svg(&all))?;
+    }
+    let columns = all.iter().flat_map(|series| &series.runs).flat_map(Report::columns);
+    let failed: Vec<_> = columns.filter(|c| c.failure.is_some()).map(|c| c.name.as_str()).collect();
+    ensure!(failed.is_empty(), "the run of {} failed", failed.join(", "));
+    Ok(())
 }
 
-/// Runs Kubelane and kube-proxy in turn, on a real API server with real packets.
-#[derive(Parser)]
-#[command(bin_name = "cargo xtask bench", args_override_self = true)]
-struct Options {
-    /// The binary to measure.
-    #[arg(long, value_name = "PATH")]
-    kubelane: PathBuf,
-    /// How many Services.
-    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u16).range(2..=60_000))]
-    services: u16,
-    /// How many backends each has.
-    #[arg(long, default_value_t = 10, value_parser = value_parser!(u16).range(1..=1000))]
-    backends: u16,
-    /// The modes of kube-proxy to compare with.
-    #[arg(long, value_delimiter = ',', default_value = "nftables,iptables-legacy")]
-    peers: Vec<Peer>,
-    /// The length of each timed phase. The idle one is twice as long.
-    #[arg(long, default_value_t = 15, value_parser = value_parser!(u16).range(1..=600))]
-    seconds: u16,
-    /// Print JSON in place of the table.
-    #[arg(long)]
-    json: bool,
-}
+fn measure(options: &Options, kubelane: &Path) -> Result<Series> {
+    let runs = options.runs()?;
+    // Asking first finds a missing program, or too large a cluster, before minutes are spent.
+    let workloads = runs.iter().map(|run| Workload::new(run.shape, run.services, run.backends));
+    let workloads = workloads.collect::<Result<Vec<_>>>()?;
+    let peers = runs[0].peers.iter().map(|peer| Contender::KubeProxy(*peer));
+    let contenders: Vec<_> =
+        iter::once(Contender::Kubelane(kubelane.into())).chain(peers).collect();
+    let blank = |contender: &Contender| Ok(Column::new(contender.name(), &contender.version()?));
+    let columns = contenders.iter().map(blank).collect::<Result<Vec<_>>>()?;
+    let mut order: Vec<_> = contenders.iter().enumerate().collect();
+    order.sort_by_key(|(_, contender)| contender.leaves_tables());
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn peers_are_a_list_and_nonsense_is_refused() {
-        let parse = |line| Options::try_parse_from(format!("bench --kubelane k{line}").split(' '));
-        assert_eq!(parse("").unwrap().peers, [Peer::Nftables, Peer::IptablesLegacy]);
-        let peers = parse(" --peers iptables-nft,nftables").unwrap().peers;
-        assert_eq!(peers, [Peer::IptablesNft, Peer::Nftables]);
-        for line in [" --peers ipvs", " --peers=", " --services 1", " --backends 0", " --jsn"] {
-            assert!(parse(line).is_err(), "{line}");
+    let mut series = Series::default();
+    for (number, (run, workload)) in runs.into_iter().zip(workloads).enumerate() {
+        series.runs.push(Report {
+            services: run.services,
+            backends: run.backends,
+            shape: run.shape,
+            recorded: run.recorded,
+            phase_seconds: run.phase.as_secs(),
+            sync_period_seconds: run.sync_period.as_secs(),
+            cores: thread::available_parallelism()?.get(),
+            kernel: rustix::system::uname().release().to_string_lossy().into(),
+            ours: columns[0].clone(),
+            peers: columns[1..].into(),
+        });
+        eprintln!("writing {} Services, shape {}", run.services, run.shape.name());
+        let stage = Stage::new(run, workload)?;
+        for (index, contender) in &order {
+            let (column, start) = (series.runs[number].column_mut(*index), Instant::now());
+            if let Err(error) = trial::run(&stage, contender, column) {
+                eprintln!("{}: {error:#}", column.name);
+                column.failure = Some(format!("{error:#}"));
+            }
+            eprintln!("{}: ended after {:.0?}", column.name, start.elapsed());
+            if let Some(path) = &options.save {
+                write(path, &series.json())?;
+            }
         }
     }
+    Ok(series)
+}
+
+fn load(path: &Path) -> Result<Series> {
+    let read = || Series::parse(&fs::read_to_string(path)?);
+    read().with_context(|| format!("cannot read the figures in {}", path.display()))
+}
+
+fn write(path: &Path, text: &str) -> Result<()> {
+    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -5,6 +5,7 @@ use std::{
     os::unix::fs::symlink,
     path::PathBuf,
     process::{Command, Stdio},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -15,11 +16,15 @@ pub enum Contender {
     KubeProxy(Peer),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Peer {
     Nftables,
     IptablesLegacy,
     IptablesNft,
+}
+
+impl Peer {
+    pub const ALL: [Self; 3] = [Self::Nftables, Self::IptablesLegacy, Self::IptablesNft];
 }
 
 impl Contender {
@@ -47,16 +52,15 @@ impl Contender {
         ask().with_context(|| format!("cannot run {} --version", path.display()))
     }
 
-    pub fn launch(&self, cluster: &Cluster) -> Result<Launch> {
+    pub fn launch(&self, cluster: &Cluster, sync_period: Duration) -> Result<Launch> {
+        // Despite their names, this flag and the next apply to nftables mode too.
+        let period = format!("--iptables-sync-period={}s", sync_period.as_secs());
+        let launch = |program| cluster.proxy(&cluster.node1, program).flag(period);
         let peer = match self {
-            Self::Kubelane(path) => {
-                return Ok(cluster.proxy(&cluster.node1, Program::Kubelane(path.clone())));
-            }
+            Self::Kubelane(path) => return Ok(launch(Program::Kubelane(path.clone()))),
             Self::KubeProxy(peer) => *peer,
         };
-        let launch = cluster.proxy(&cluster.node1, Program::KubeProxy);
-        // Despite its name, this lifts the rate limit of nftables mode too.
-        let launch = launch.flag("--iptables-min-sync-period=1ms");
+        let launch = launch(Program::KubeProxy).flag("--iptables-min-sync-period=1ms");
         let launch = launch.env(LOCK_VARIABLE, cluster.file(LOCK));
         if peer == Peer::Nftables {
             return Ok(launch);
@@ -76,10 +80,15 @@ impl Contender {
         Ok(launch.flag("--proxy-mode=iptables").env("PATH", path))
     }
 
+    /// Legacy tables can be emptied but not removed, so they would slow whoever came next.
+    pub fn leaves_tables(&self) -> bool {
+        matches!(self, Self::KubeProxy(Peer::IptablesLegacy))
+    }
+
     /// Removes every rule that it left on the node.
     pub fn clear(&self, cluster: &Cluster) -> Result<()> {
         cluster.node1.run("nft flush ruleset");
-        if !matches!(self, Self::KubeProxy(Peer::IptablesLegacy)) {
+        if !self.leaves_tables() {
             return Ok(());
         }
         let empty = cluster.file("empty-tables");

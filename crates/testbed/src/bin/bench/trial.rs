@@ -1,178 +1,189 @@
-//! Puts one contender through every measure. Nothing here depends on which it is.
+//! Puts one contender through the measures.
 
 use std::{
-    panic::resume_unwind,
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-        mpsc::{self, RecvTimeoutError, TryRecvError},
-    },
-    thread::{self, ScopedJoinHandle},
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use kubelane_testbed::{Cluster, PATIENCE, Proxy};
+use anyhow::{Result, anyhow, ensure};
+use kubelane_testbed::Proxy;
 
 use crate::{
     contender::Contender,
-    probe::Probe,
-    report::{CHURN_RATE, Figures},
+    flows::Flows,
+    kernel,
+    measure::*,
+    options::Step,
+    report::Column,
+    stage::{Stage, join},
+    traffic,
     usage::Usage,
-    workload::{App, Workload},
+    workload::Shape,
 };
 
-pub struct Bench {
-    probe: Probe,
-    /// The timed Service is the first.
-    apps: Vec<Mutex<App>>,
-    phase: Duration,
-    /// A wait longer than this is a failure.
-    patience: Duration,
-    cluster: Cluster,
+/// Fills `column` as it goes, so that a failure leaves the figures taken before it.
+pub fn run(stage: &Stage, contender: &Contender, column: &mut Column) -> Result<()> {
+    let Stage { cluster, probe, run, .. } = stage;
+    let launch = contender.launch(cluster, run.sync_period)?;
+    let outcome = probe.client.enter(|| {
+        let leftover = probe.reach(&stage.app(0))?;
+        ensure!(leftover.is_none(), "a Service answers before the proxy has started");
+        eprintln!("{}: cold start", column.name);
+        let start = Instant::now();
+        let mut trial = Trial { stage, contender, proxy: launch.start(), column };
+        trial.phases(start).map_err(|error| {
+            let log = trial.proxy.log();
+            let lines: Vec<_> = log.lines().collect();
+            anyhow!(
+                "{error:#}\nIts log ends:\n{}",
+                lines[lines.len().saturating_sub(10)..].join("\n")
+            )
+        })
+    });
+    kernel::forget_flows(&cluster.node1)?;
+    if outcome.is_ok() && run.steps.contains(&Step::Kernel) {
+        column.set(KERNEL_MEMORY, kernel::memory_freed_by(|| contender.clear(cluster))? as f64);
+    } else {
+        contender.clear(cluster)?;
+    }
+    outcome
 }
 
-impl Bench {
-    /// Writes the workload to the cluster's API server.
-    pub fn new(cluster: Cluster, workload: Workload, phase: Duration) -> Result<Self> {
-        let apps: Vec<_> = [workload.timed].into_iter().chain(workload.others).collect();
-        thread::scope(|scope| {
-            for share in apps.chunks(apps.len().div_ceil(WRITERS)) {
-                let api = &cluster.api;
-                scope.spawn(move || {
-                    for app in share {
-                        api.apply(&app.service);
-                        api.apply(&app.slice());
-                    }
-                });
-            }
-        });
-        let patience = PATIENCE + PER_BACKEND * apps.iter().map(|app| app.backends).sum::<u32>();
-        let apps = apps.into_iter().map(Mutex::new).collect();
-        Ok(Self { probe: Probe::new(&cluster)?, apps, phase, patience, cluster })
-    }
+struct Trial<'a> {
+    stage: &'a Stage,
+    contender: &'a Contender,
+    proxy: Proxy,
+    column: &'a mut Column,
+}
 
-    pub fn measure(&self, contender: &Contender) -> Result<Figures> {
-        let (name, launch) = (contender.name(), contender.launch(&self.cluster)?);
-        let figures = self.probe.client.enter(|| {
-            let leftover = self.probe.reach(self.app(0).frontend())?;
-            ensure!(leftover.is_none(), "a Service answers before {name} has started");
-            eprintln!("{name}: cold start");
-            let start = Instant::now();
-            let mut proxy = launch.start();
-            self.phases(name, &mut proxy, start).map_err(|error| {
-                let log = proxy.log();
-                let tail: Vec<_> = log.lines().rev().take(10).collect();
-                let tail: Vec<_> = tail.into_iter().rev().collect();
-                anyhow!("{name}: {error:#}; its log ends:\n{}", tail.join("\n"))
-            })
-        });
-        contender.clear(&self.cluster)?;
-        figures
-    }
-
-    fn phases(&self, name: &str, proxy: &mut Proxy, start: Instant) -> Result<Figures> {
-        let mut figures = Figures::default();
-        let first_peak = peak_memory(proxy, || {
-            figures.cold_start = self.all_answer(proxy, start)?;
-            let mut usage = Usage::of(proxy.pid());
-
-            eprintln!("{name}: single changes");
-            figures.idle_changes = self.sample(|| {
-                self.quiet(&mut usage)?;
-                self.change(proxy)
-            })?;
-
-            eprintln!("{name}: CPU under churn");
-            let before = self.quiet(&mut usage)?;
-            let writes = self.phase.as_secs() as u32 * CHURN_RATE;
-            let rate = self.churn(|written| written < writes);
-            // Watches keep their order, so once this is in effect no work is still owed.
-            self.change(proxy)?;
-            figures.churn_cpu = self.quiet(&mut usage)? - before;
-
-            eprintln!("{name}: changes under churn");
-            let changes;
-            (changes, figures.churn_rate) = self.under_churn(|| self.sample(|| self.change(proxy)));
-            figures.churn_rate = figures.churn_rate.min(rate);
-            figures.churn_changes = changes?;
-            // Skipping the churn must not pass for speed.
-            self.all_answer(proxy, Instant::now())?;
-
-            eprintln!("{name}: idle");
-            let (before, start) = (self.quiet(&mut usage)?, Instant::now());
-            thread::sleep(2 * self.phase);
-            figures.idle_cpu =
-                usage.cpu()?.saturating_sub(before).div_duration_f64(start.elapsed());
-            self.quiet(&mut usage).map(drop)
+impl Trial<'_> {
+    fn phases(&mut self, start: Instant) -> Result<()> {
+        self.watching_memory(|trial| {
+            let took = trial.stage.all_answer(&trial.proxy, start)?;
+            trial.column.set(COLD_START, took.as_secs_f64());
+            trial.quiet().map(drop)
         })?;
-
-        eprintln!("{name}: restart");
-        proxy.kill();
-        // The old rules go on answering, so only a change shows that the new process works.
-        let mut app = self.app(0).clone();
-        app.replace_all();
-        self.cluster.api.apply(&app.slice());
-        *self.app(0) = app.clone();
-        let start = Instant::now();
-        proxy.restart();
-        let second_peak = peak_memory(proxy, || {
-            figures.restart = self.answer(proxy, &app, start)?.after;
-            self.all_answer(proxy, start)?;
-            self.quiet(&mut Usage::of(proxy.pid())).map(drop)
-        })?;
-        Ok(Figures { peak_memory: first_peak.max(second_peak), ..figures })
-    }
-
-    /// Checks every Service, and gives the time at which the last one to keep us waiting answered.
-    fn all_answer(&self, proxy: &Proxy, start: Instant) -> Result<Duration> {
-        // Scattered, so that rules which go in by batches cannot stay just ahead of the sweep.
-        let mut order: Vec<_> = (0..self.apps.len()).collect();
-        order.sort_by_key(|index| (*index as u32).wrapping_mul(0x9e37_79b9));
-        let mut last = None;
-        for index in order {
-            let answer = self.answer(proxy, &self.app(index), start)?;
-            if answer.waited || last.is_none() {
-                last = Some(answer.after);
-            }
+        if self.stage.run.shape == Shape::Udp {
+            let mut flows = Flows::new(self.stage)?;
+            self.watched(Step::Flows, "UDP flows", |trial| trial.roll(&mut flows))?;
+            self.column.set(FLOWS_HELD, f64::from(flows.fill_with_bystanders()?));
         }
-        last.context("there is no Service")
+        self.watched(Step::Changes, "single changes", Self::changes)?;
+        self.watched(Step::Cpu, "CPU under churn", Self::cpu)?;
+        self.watched(Step::Churn, "changes under churn", Self::churn)?;
+        self.watched(Step::Idle, "idle", Self::idle)?;
+
+        // Sampling memory would disturb these three.
+        let audits = matches!(self.contender, Contender::Kubelane(_));
+        if audits && self.begins(Step::Audit, "changes across an audit") {
+            let changes = self.across_an_audit()?;
+            self.set_percentiles(&changes, AUDIT_MEDIAN, (AUDIT_WORST, 100));
+        }
+        if audits && self.begins(Step::Edit, "changes after an outside edit") {
+            self.stage.cluster.node1.run(HARMLESS_EDIT);
+            self.column.set(EDIT_WORST, percentile(&self.across_an_audit()?, 100));
+        }
+        if self.begins(Step::Traffic, "traffic") {
+            self.quiet()?;
+            traffic::measure(self.stage, self.column)?;
+        }
+        self.watching_memory(|trial| trial.quiet().map(drop))?;
+        if self.begins(Step::Restart, "restart") { self.restart() } else { Ok(()) }
     }
 
-    /// Times one write, from before the request is sent. Its effect may precede the reply.
-    fn change(&self, proxy: &Proxy) -> Result<Duration> {
-        let mut app = self.app(0);
-        app.replace_all();
-        let (slice, start) = (app.slice(), Instant::now());
-        thread::scope(|scope| {
-            scope.spawn(|| self.cluster.api.apply(&slice));
-            Ok(self.answer(proxy, &app, start)?.after)
+    fn changes(&mut self) -> Result<()> {
+        let changes = self.sample(|| {
+            self.quiet()?;
+            self.stage.change(&self.proxy, self.stage.timed)
+        })?;
+        self.column.idle_changes_timed = changes.len();
+        self.set_percentiles(&changes, IDLE_MEDIAN, (IDLE_P99, 99));
+        Ok(())
+    }
+
+    fn cpu(&mut self) -> Result<()> {
+        let (stage, before) = (self.stage, self.quiet()?);
+        let writes = stage.run.phase.as_secs() as u32 * CHURN_RATE;
+        let rate = stage.churn(|written| written < writes);
+        // Watches keep their order, so once this is in effect no work is still owed.
+        stage.change(&self.proxy, 0)?;
+        let cpu = (self.quiet()? - before).as_secs_f64();
+        self.churned(rate)?;
+        self.column.set(CHURN_CPU, cpu);
+        self.column.set(CHANGE_CPU, cpu / f64::from(writes + 1));
+        Ok(())
+    }
+
+    fn churn(&mut self) -> Result<()> {
+        let stage = self.stage;
+        let (changes, rate) = stage.under_churn(|| self.sample(|| stage.change(&self.proxy, 0)));
+        let changes = changes?;
+        self.churned(rate)?;
+        self.column.churn_changes_timed = changes.len();
+        self.set_percentiles(&changes, CHURN_MEDIAN, (CHURN_P99, 99));
+        Ok(())
+    }
+
+    /// Skipping the churn must not pass for speed.
+    fn churned(&mut self, rate: f64) -> Result<()> {
+        let slowest = &mut self.column.churn_writes_per_second;
+        *slowest = Some(slowest.unwrap_or(rate).min(rate));
+        self.stage.all_answer(&self.proxy, Instant::now()).map(drop)
+    }
+
+    fn roll(&mut self, flows: &mut Flows) -> Result<()> {
+        let mut beside = Vec::new();
+        let moves = self.sample(|| {
+            self.quiet()?;
+            flows.roll(&self.proxy, &mut beside)
+        })?;
+        self.set_percentiles(&moves, FLOW_MEDIAN, (FLOW_WORST, 100));
+        self.set_percentiles(&beside, BESIDE_MEDIAN, (BESIDE_P99, 99));
+        self.quiet().map(drop)
+    }
+
+    fn idle(&mut self) -> Result<()> {
+        let (before, start) = (self.quiet()?, Instant::now());
+        let [phase, period] =
+            [self.stage.run.phase, self.stage.run.sync_period].map(|d| d.as_secs());
+        thread::sleep(Duration::from_secs((2 * phase).next_multiple_of(period)));
+        let used = Usage::of(self.proxy.pid()).cpu()?.saturating_sub(before);
+        self.column.set(IDLE_CPU, used.div_duration_f64(start.elapsed()));
+        Ok(())
+    }
+
+    /// The changes follow each other so closely that any stall of the proxy holds one back.
+    fn across_an_audit(&self) -> Result<Vec<f64>> {
+        let (mut changes, start) = (Vec::new(), Instant::now());
+        while start.elapsed() < self.stage.run.sync_period * 5 / 4 {
+            changes.push(self.stage.change(&self.proxy, self.stage.timed)?);
+            thread::sleep(Duration::from_millis(2));
+        }
+        Ok(changes)
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        self.proxy.kill();
+        // The old rules go on answering, so only a change shows that the new process works.
+        self.stage.app(self.stage.timed).replace_all();
+        let app = self.stage.app(self.stage.timed).clone();
+        self.stage.server.write(&app);
+        let start = Instant::now();
+        self.proxy.restart();
+        self.watching_memory(|trial| {
+            let took = trial.stage.answer(&trial.proxy, &app, start)?.after;
+            trial.stage.all_answer(&trial.proxy, start)?;
+            trial.column.set(RESTART, took.as_secs_f64());
+            trial.quiet().map(drop)
         })
     }
 
-    /// Tries until one of the Service's present backends answers.
-    fn answer(&self, proxy: &Proxy, app: &App, start: Instant) -> Result<Answer> {
-        let (mut waited, name) = (false, &app.service.name);
-        loop {
-            let reached = self.probe.reach(app.frontend()).context("cannot probe")?;
-            let after = start.elapsed();
-            if reached.is_some_and(|backend| app.has_backend(backend)) {
-                return Ok(Answer { after, waited });
-            } else if let Some(status) = proxy.exited() {
-                bail!("it ended with {status}");
-            }
-            ensure!(after < self.patience, "no backend of {name} answered in {:?}", self.patience);
-            waited = true;
-            // An error of 1% at most, and a slow proxy does not lose a core to the probe.
-            thread::sleep((after / 100).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
-        }
-    }
-
     /// Repeats `measure` for one phase. The first result, which warms things up, is dropped.
-    fn sample(&self, mut measure: impl FnMut() -> Result<Duration>) -> Result<Vec<Duration>> {
+    fn sample(&self, mut measure: impl FnMut() -> Result<f64>) -> Result<Vec<f64>> {
         measure()?;
         let (mut samples, start) = (Vec::new(), Instant::now());
-        while samples.len() < FEWEST_SAMPLES || start.elapsed() < self.phase {
+        while !has_enough(samples.len(), start.elapsed(), self.stage.run.phase) {
             // Uneven, so as not to fall into step with the churn or with the proxy.
             thread::sleep(Duration::from_millis(25 + samples.len() as u64 * 7 % 25));
             samples.push(measure()?);
@@ -181,7 +192,8 @@ impl Bench {
     }
 
     /// Waits until the proxy uses under a tenth of a core, and gives its CPU time so far.
-    fn quiet(&self, usage: &mut Usage) -> Result<Duration> {
+    fn quiet(&self) -> Result<Duration> {
+        let (mut usage, patience) = (Usage::of(self.proxy.pid()), self.stage.patience);
         let (mut before, start) = (usage.cpu()?, Instant::now());
         loop {
             thread::sleep(QUIET);
@@ -189,112 +201,118 @@ impl Bench {
             if now.abs_diff(before) < QUIET / 10 {
                 return Ok(now);
             }
-            ensure!(start.elapsed() < self.patience, "it was still busy after {:?}", self.patience);
+            ensure!(start.elapsed() < patience, "it was still busy after {patience:?}");
             before = now;
         }
     }
 
-    fn under_churn<T>(&self, work: impl FnOnce() -> T) -> (T, f64) {
-        let (working, done) = mpsc::channel::<()>();
-        let done = Mutex::new(done);
-        thread::scope(|scope| {
-            let churn =
-                scope.spawn(|| self.churn(|_| lock(&done).try_recv() == Err(TryRecvError::Empty)));
-            let result = work();
-            drop(working);
-            (result, join(churn))
-        })
+    fn set_percentiles(&mut self, samples: &[f64], median: Measure, tail: (Measure, usize)) {
+        for (measure, percent) in [(median, 50), tail] {
+            self.column.set(measure, percentile(samples, percent));
+        }
     }
 
-    /// Writes on a fixed schedule while `wanted`, and gives the writes a second that it achieved.
-    fn churn(&self, wanted: impl Fn(u32) -> bool + Sync) -> f64 {
-        let (next, start) = (AtomicUsize::new(0), Instant::now());
-        let write = || {
-            let turns = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-            let turns = turns.take_while(|turn| wanted(*turn as u32)).inspect(|turn| {
-                let due = Duration::from_secs(*turn as u64 + 1) / CHURN_RATE;
-                thread::sleep(due.saturating_sub(start.elapsed()));
-                let mut app = self.app(1 + turn % (self.apps.len() - 1));
-                app.replace_one();
-                self.cluster.api.apply(&app.slice());
+    fn begins(&self, step: Step, name: &str) -> bool {
+        let chosen = self.stage.run.steps.contains(&step);
+        if chosen {
+            eprintln!("{}: {name}", self.column.name);
+        }
+        chosen
+    }
+
+    fn watched(
+        &mut self,
+        step: Step,
+        name: &str,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        if self.begins(step, name) { self.watching_memory(work) } else { Ok(()) }
+    }
+
+    /// Raises the peak to the most that the proxy and its children are seen to hold meanwhile.
+    fn watching_memory(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let ((working, done), mut usage) = (mpsc::channel::<()>(), Usage::of(self.proxy.pid()));
+        let peak = thread::scope(|scope| {
+            let watcher = scope.spawn(move || {
+                let mut peak = 0;
+                while done.recv_timeout(MEMORY_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                    peak = peak.max(usage.memory()?);
+                }
+                Ok(peak.max(usage.memory()?))
             });
-            turns.count()
-        };
-        let written: usize = thread::scope(|scope| {
-            [(); WRITERS].map(|()| scope.spawn(write)).into_iter().map(join).sum()
-        });
-        written as f64 / start.elapsed().as_secs_f64()
-    }
-
-    fn app(&self, index: usize) -> MutexGuard<'_, App> {
-        lock(&self.apps[index])
+            let result = work(self);
+            drop(working);
+            result.and(join(watcher))
+        })?;
+        self.column.set(PEAK_MEMORY, self.column.get(&PEAK_MEMORY).unwrap_or(0.0).max(peak as f64));
+        Ok(())
     }
 }
 
-struct Answer {
-    after: Duration,
-    /// Whether an earlier try failed.
-    waited: bool,
+/// Five samples or more in a phase, but three of a proxy that needs many seconds for each.
+fn has_enough(samples: usize, elapsed: Duration, phase: Duration) -> bool {
+    samples >= 5 && elapsed >= phase || samples >= 3 && elapsed >= phase.max(SLOW)
 }
 
-/// The most memory that the proxy and its children were seen to hold while `work` ran.
-fn peak_memory(proxy: &Proxy, work: impl FnOnce() -> Result<()>) -> Result<u64> {
-    let ((working, done), mut usage) = (mpsc::channel::<()>(), Usage::of(proxy.pid()));
-    thread::scope(|scope| {
-        let watcher = scope.spawn(move || {
-            let mut peak = 0;
-            while done.recv_timeout(MEMORY_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                peak = peak.max(usage.memory()?);
-            }
-            Ok(peak.max(usage.memory()?))
-        });
-        let result = work();
-        drop(working);
-        result.and(join(watcher))
-    })
-}
-
-fn join<T>(thread: ScopedJoinHandle<T>) -> T {
-    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// With the timed write they are three, as many connections as the client keeps open.
-const WRITERS: usize = 2;
-const FEWEST_SAMPLES: usize = 5;
-/// kube-proxy in nftables mode can take 2 ms a backend to start.
-const PER_BACKEND: Duration = Duration::from_millis(10);
-const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
-const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+const SLOW: Duration = Duration::from_secs(25);
 const QUIET: Duration = Duration::from_millis(50);
 const MEMORY_INTERVAL: Duration = Duration::from_millis(10);
+/// One transaction, which leaves the table as it was.
+const HARMLESS_EDIT: &str = "nft add chain ip kubelane bench ; delete chain ip kubelane bench";
 
 #[cfg(test)]
 mod tests {
     use kubelane_testbed::{Program, find_program};
 
     use super::*;
-    use crate::contender::Peer;
+    use crate::{contender::Peer, options::Run, workload::Workload};
+
+    #[test]
+    fn a_slow_proxy_is_timed_less_often() {
+        let enough = |samples, seconds| {
+            has_enough(samples, Duration::from_secs(seconds), Duration::from_secs(15))
+        };
+        assert!(enough(5, 15) && enough(3, 33));
+        assert!(!enough(100, 14) && !enough(4, 20) && !enough(2, 60));
+    }
 
     #[test]
     fn a_real_proxy_gets_figures_and_one_that_serves_nothing_gets_none() {
-        let workload = Workload::even(3, 2).unwrap();
-        let mut bench = Bench::new(Cluster::start(), workload, Duration::from_secs(1)).unwrap();
-        let figures = bench.measure(&Contender::KubeProxy(Peer::IptablesLegacy)).unwrap();
-        assert!(figures.idle_changes.len().min(figures.churn_changes.len()) >= FEWEST_SAMPLES);
-        assert!(figures.peak_memory > 10 << 20 && !figures.churn_cpu.is_zero(), "{figures:?}");
+        let mut stage = stage(Shape::Even, false, &[Step::Changes, Step::Cpu, Step::Traffic]);
+        let mut column = Column::default();
+        run(&stage, &Contender::KubeProxy(Peer::IptablesLegacy), &mut column).unwrap();
+        assert!(column.idle_changes_timed >= 3 && column.get(&RESTART).is_none(), "{column:?}");
+        for (measure, least) in [(PEAK_MEMORY, 1e7), (CHURN_CPU, 0.0), (SERVICE_SHARE, 0.0)] {
+            assert!(column.get(&measure) > Some(least), "{column:?}");
+        }
 
         // Both would pass on kube-proxy's rules, had they been left.
-        let error = bench.measure(&Contender::Kubelane(find_program("false"))).unwrap_err();
-        assert!(error.to_string().contains("it ended with exit status: 1"), "{error}");
+        let mut column = Column::default();
+        let error = run(&stage, &Contender::Kubelane(find_program("false")), &mut column);
+        let error = error.unwrap_err().to_string();
+        assert!(error.contains("it ended with exit status: 1"), "{error}");
+        assert_eq!(column.get(&COLD_START), None);
 
         // A proxy that runs, but on another node.
-        let elsewhere = bench.cluster.proxy(&bench.cluster.node2, Program::KubeProxy).start();
-        bench.patience = Duration::from_millis(100);
-        let outcome = bench.probe.client.enter(|| bench.all_answer(&elsewhere, Instant::now()));
+        let elsewhere = stage.cluster.proxy(&stage.cluster.node2, Program::KubeProxy).start();
+        stage.patience = Duration::from_millis(100);
+        let outcome = stage.probe.client.enter(|| stage.all_answer(&elsewhere, Instant::now()));
         assert_eq!(outcome.unwrap_err().to_string(), "no backend of app-0 answered in 100ms");
+    }
+
+    /// Its client shares nothing with ours, so this shows that the stand-in speaks the real protocol.
+    #[test]
+    fn kube_proxy_lists_and_watches_the_stand_in() {
+        let stage = stage(Shape::DualStack, true, &[Step::Churn, Step::Restart]);
+        let mut column = Column::default();
+        run(&stage, &Contender::KubeProxy(Peer::Nftables), &mut column).unwrap();
+        assert!(column.churn_changes_timed >= 3 && column.get(&RESTART).is_some(), "{column:?}");
+    }
+
+    fn stage(shape: Shape, recorded: bool, steps: &[Step]) -> Stage {
+        let (phase, sync_period) = (Duration::from_secs(1), Duration::from_secs(30));
+        let (services, backends, peers, steps) = (3, 2, Vec::new(), steps.into());
+        let run = Run { shape, services, backends, recorded, peers, steps, phase, sync_period };
+        Stage::new(run, Workload::new(shape, services, backends).unwrap()).unwrap()
     }
 }

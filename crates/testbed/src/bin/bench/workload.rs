@@ -1,59 +1,172 @@
 //! The cluster's objects, and how they change. No I/O happens here.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    ops::Range,
+};
 
 use anyhow::{Result, ensure};
-use kubelane_testbed::{Endpoint, Family::V4, Pair, Port, Protocol::Tcp, Service, Slice};
+use kubelane_testbed::{
+    Family::{self, V4, V6},
+    Pair,
+    Protocol::{self, Tcp, Udp},
+};
+use serde::{Deserialize, Serialize};
 
-/// A shape of cluster is a constructor of this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Shape {
+    /// IPv4 Services of type ClusterIP, with one TCP port and equally many backends.
+    #[default]
+    Even,
+    /// Also a Service with 5,000 backends, in 50 slices.
+    Large,
+    /// Also 1,000 Services with affinity.
+    Affinity,
+    /// Also 2,000 node ports with the Local policy.
+    Local,
+    /// Every Service has IPv6 too.
+    DualStack,
+    /// Also a UDP Service, while conntrack holds 200,000 flows.
+    Udp,
+}
+
+impl Shape {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Even => "even",
+            Self::Large => "large",
+            Self::Affinity => "affinity",
+            Self::Local => "local",
+            Self::DualStack => "dual-stack",
+            Self::Udp => "udp",
+        }
+    }
+
+    /// How many slices of one family a Service of this shape has.
+    pub fn slices(self) -> u32 {
+        if self == Self::Large { 50 } else { 1 }
+    }
+}
+
 pub struct Workload {
-    /// Changes to this one are timed.
-    pub timed: App,
+    /// The first is of the even base, and never takes churn.
+    pub apps: Vec<App>,
+    /// Single changes go to this one.
+    pub timed: usize,
     /// These take the churn, in turn.
-    pub others: Vec<App>,
+    pub churned: Range<usize>,
 }
 
 impl Workload {
-    /// IPv4 Services of type ClusterIP, with one TCP port and equally many backends.
-    pub fn even(services: u16, backends: u16) -> Result<Self> {
-        let (total, most) = (u32::from(services) * u32::from(backends), ADDRESSES / 4);
-        ensure!(total < most, "{total} backends are too many; the benchmark takes under {most}");
-        let pool = ADDRESSES / u32::from(services);
-        let app = |index: u16| App {
-            service: Service::new(&format!("app-{index}"), FIRST_NUMBER + index)
-                .only(V4)
-                .ports([Port::new(Tcp, PORT)]),
-            first: BACKENDS.plus(1 + u32::from(index) * pool),
-            pool,
-            backends: backends.into(),
-            replaced: 0,
+    /// An even base of `services`, with the shape on top.
+    pub fn new(shape: Shape, services: u32, backends: u32) -> Result<Self> {
+        let (added, added_backends) = match shape {
+            Shape::Even | Shape::DualStack => (0, 0),
+            Shape::Large => (1, FULL_SLICE),
+            Shape::Affinity => (1000, backends),
+            Shape::Local => (NODE_PORTS, backends),
+            Shape::Udp => (1, backends),
         };
-        Ok(Self { timed: app(0), others: (1..services).map(app).collect() })
+        let total = services * backends + added * shape.slices() * added_backends;
+        let most = ADDRESSES / 4;
+        ensure!(total < most, "{total} backends are too many; the benchmark takes under {most}");
+
+        let mut next = BACKENDS.plus(1);
+        let mut app = |shape, number, part, backends| {
+            let (first, pool) = (next, backends * (ADDRESSES / total));
+            next = next.plus(pool);
+            App { shape, number, family: V4, part, backends, first, pool, replaced: 0 }
+        };
+        let base = if shape == Shape::DualStack { shape } else { Shape::Even };
+        let mut apps: Vec<_> = (0..services).map(|number| app(base, number, 0, backends)).collect();
+        for number in services..services + added {
+            apps.extend((0..shape.slices()).map(|part| app(shape, number, part, added_backends)));
+        }
+        if shape == Shape::DualStack {
+            apps.extend(apps.clone().into_iter().map(|app| App { family: V6, ..app }));
+        }
+        let timed = if shape == Shape::Even { 0 } else { services as usize };
+        Ok(Self { churned: timed.max(1)..apps.len(), apps, timed })
     }
 }
 
-/// A Service and its backends. They are a window that slides over a pool of addresses, so a new
+/// One slice of a Service. Its backends are a window that slides over a pool of addresses, so a new
 /// backend has a new address. If one soon returns, a restart of kube-proxy can leave it dead.
 #[derive(Clone)]
 pub struct App {
-    pub service: Service,
+    pub shape: Shape,
+    /// The Service's.
+    pub number: u32,
+    pub family: Family,
+    /// Which of the Service's slices of this family.
+    pub part: u32,
+    pub backends: u32,
     first: Pair,
     pool: u32,
-    pub backends: u32,
     replaced: u32,
 }
 
+pub struct Backend {
+    pub ips: Pair,
+    /// Whether it is on the proxy's node.
+    pub local: bool,
+}
+
 impl App {
+    pub fn name(&self) -> String {
+        format!("app-{}", self.number)
+    }
+
+    /// The slice's name, less its family.
+    pub fn slice_name(&self) -> String {
+        if self.part == 0 { self.name() } else { format!("{}-{}", self.name(), self.part) }
+    }
+
+    /// True for one slice of each Service.
+    pub fn leads(&self) -> bool {
+        self.part == 0 && self.family == V4
+    }
+
+    pub fn families(&self) -> &'static [Family] {
+        if self.shape == Shape::DualStack { &Family::BOTH } else { &[V4] }
+    }
+
+    /// Like a name server, the UDP Service has TCP too.
+    pub fn protocols(&self) -> &'static [Protocol] {
+        if self.shape == Shape::Udp { &[Tcp, Udp] } else { &[Tcp] }
+    }
+
+    pub fn cluster_ips(&self) -> Pair {
+        FRONTENDS.plus(FIRST_NUMBER + self.number)
+    }
+
     pub fn frontend(&self) -> SocketAddr {
-        self.service.cluster_ip(V4)
+        (self.cluster_ips().ip(self.family), PORT).into()
     }
 
-    pub fn slice(&self) -> Slice {
-        self.service.slice(self.addresses().map(|ips| Endpoint::new(ips, "node2")))
+    pub fn node_port(&self) -> Option<u16> {
+        (self.shape == Shape::Local).then(|| 30_000 + (self.number % NODE_PORTS) as u16)
     }
 
+    /// The oldest comes first.
+    pub fn backends(&self) -> impl Iterator<Item = Backend> {
+        (0..self.backends).map(|n| {
+            let offset = (self.replaced + n) % self.pool;
+            let local = offset.is_multiple_of(2) || self.backends == 1;
+            Backend { ips: self.first.plus(offset), local: local && self.shape == Shape::Local }
+        })
+    }
+
+    /// The address of the backend that [`Self::replace_one`] removes.
+    pub fn oldest(&self) -> IpAddr {
+        self.first.plus(self.replaced % self.pool).ip(self.family)
+    }
+
+    /// Whether the probe may rightly arrive there.
     pub fn has_backend(&self, ip: IpAddr) -> bool {
-        self.addresses().any(|ips| ips.ip(V4) == ip)
+        let eligible = |backend: &Backend| backend.local || self.shape != Shape::Local;
+        self.backends().any(|backend| backend.ips.ip(self.family) == ip && eligible(&backend))
     }
 
     /// One step of a rolling update.
@@ -61,24 +174,36 @@ impl App {
         self.replaced += 1;
     }
 
-    /// After this, the very first connection shows whether the change is in effect.
+    /// After this, the very first connection to the slice shows whether the change is in effect.
     pub fn replace_all(&mut self) {
         self.replaced += self.backends;
     }
+}
 
-    fn addresses(&self) -> impl Iterator<Item = Pair> {
-        (0..self.backends).map(|n| self.first.plus((self.replaced + n) % self.pool))
-    }
+/// Every index below `count` once, with neighbours far apart.
+pub fn scattered(count: usize) -> Vec<usize> {
+    let mut order: Vec<_> = (0..count).collect();
+    order.sort_by_cached_key(|index| (*index as u32).wrapping_mul(0x9e37_79b9));
+    order
 }
 
 /// The range of all backends, with [`HOST_BITS`].
 pub const BACKENDS: Pair =
     Pair(Ipv4Addr::new(10, 128, 0, 0), Ipv6Addr::new(0xfd00, 0x128, 0, 0, 0, 0, 0, 0));
 pub const HOST_BITS: u8 = 22;
-const ADDRESSES: u32 = (1 << HOST_BITS) - 2;
+/// The range of all cluster IPs, with [`FRONTEND_BITS`]. The real API server has its lower half.
+pub const FRONTENDS: Pair =
+    Pair(Ipv4Addr::new(10, 96, 0, 0), Ipv6Addr::new(0xfd00, 0x96, 0, 0, 0, 0, 0, 0));
+pub const FRONTEND_BITS: u8 = 17;
 /// The gateway refuses this port, so an untranslated try ends at once.
-const PORT: u16 = 8000;
-const FIRST_NUMBER: u16 = 10;
+pub const PORT: u16 = 8000;
+pub const FIRST_NUMBER: u32 = 10;
+/// Kubernetes' default.
+pub const AFFINITY_SECONDS: u32 = 10_800;
+const ADDRESSES: u32 = (1 << HOST_BITS) - 2;
+/// The most that the slice controller puts in one, by default.
+const FULL_SLICE: u32 = 100;
+const NODE_PORTS: u32 = 2000;
 
 #[cfg(test)]
 mod tests {
@@ -88,17 +213,57 @@ mod tests {
 
     #[test]
     fn changes_replace_one_backend_or_all_and_never_borrow_a_neighbours() {
-        let Workload { timed: mut app, others } = Workload::even(2, 3).unwrap();
-        let ips = |app: &App| BTreeSet::from_iter(app.addresses().map(|ips| ips.ip(V4)));
+        let Workload { mut apps, .. } = Workload::new(Shape::Even, 2, 3).unwrap();
+        let [app, other] = &mut apps[..] else { panic!("two were asked for") };
         app.replaced = app.pool - 20;
         for _ in 0..10 {
-            let before = ips(&app);
+            let (before, oldest) = (ips(app), app.oldest());
             app.replace_one();
-            assert_eq!((ips(&app).len(), ips(&app).intersection(&before).count()), (3, 2));
-            let before = ips(&app);
+            assert_eq!(Vec::from_iter(before.difference(&ips(app))), [&oldest]);
+            let before = ips(app);
+            assert_eq!(before.len(), 3);
             app.replace_all();
-            assert!(!before.iter().any(|ip| app.has_backend(*ip) || others[0].has_backend(*ip)));
+            assert!(!before.iter().any(|ip| app.has_backend(*ip) || other.has_backend(*ip)));
         }
-        assert!(Workload::even(60_000, 1000).is_err());
+        assert!(Workload::new(Shape::Even, 60_000, 1000).is_err());
+    }
+
+    #[test]
+    fn the_addresses_reach_a_million_backends_with_a_shape_on_top() {
+        let Workload { apps, .. } = Workload::new(Shape::Local, 100_000, 10).unwrap();
+        let last = apps.last().unwrap();
+        assert!(FRONTENDS.net(V4, FRONTEND_BITS).contains(&last.frontend().ip()));
+        assert!(BACKENDS.net(V4, HOST_BITS).contains(&last.first.plus(last.pool).ip(V4)));
+        assert!(last.pool >= 4 * last.backends);
+    }
+
+    #[test]
+    fn each_shape_has_its_size_and_takes_the_changes() {
+        for (shape, services, backends, churned) in [
+            (Shape::Even, 5, 10, 4),
+            (Shape::Large, 6, 5010, 50),
+            (Shape::Affinity, 1005, 2010, 1000),
+            (Shape::Local, 2005, 4010, 2000),
+            (Shape::DualStack, 5, 20, 5),
+            (Shape::Udp, 6, 12, 1),
+        ] {
+            let workload = Workload::new(shape, 5, 2).unwrap();
+            let apps = &workload.apps;
+            assert_eq!(apps.iter().filter(|app| app.leads()).count(), services, "{shape:?}");
+            assert_eq!(BTreeSet::from_iter(apps.iter().flat_map(ips)).len(), backends, "{shape:?}");
+            assert_eq!((workload.churned.len(), apps[workload.timed].shape), (churned, shape));
+        }
+    }
+
+    #[test]
+    fn node_ports_are_distinct_and_only_local_backends_may_answer() {
+        let Workload { apps, timed, .. } = Workload::new(Shape::Local, 777, 4).unwrap();
+        assert_eq!(BTreeSet::from_iter(apps.iter().filter_map(App::node_port)).len(), 2000);
+        let app = &apps[timed];
+        assert_eq!(ips(app).into_iter().filter(|ip| app.has_backend(*ip)).count(), 2);
+    }
+
+    fn ips(app: &App) -> BTreeSet<IpAddr> {
+        app.backends().map(|backend| backend.ips.ip(app.family)).collect()
     }
 }

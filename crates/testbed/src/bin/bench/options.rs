@@ -1,0 +1,199 @@
+//! The command line, and the runs that it asks for. No I/O happens here.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Result, ensure};
+use clap::{ArgAction, Parser, ValueEnum, builder::PossibleValuesParser, value_parser};
+
+use crate::{
+    contender::{Contender, Peer},
+    workload::Shape,
+};
+
+/// Runs Kubelane and kube-proxy in turn, on a real API server with real packets.
+///
+/// Several sizes, or a shape, make a series: its runs are compared with its first.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench", args_override_self = true)]
+pub struct Options {
+    /// The binary to measure.
+    #[arg(long, value_name = "PATH", required_unless_present = "from")]
+    pub kubelane: Option<PathBuf>,
+    /// How many Services. A list shows how the costs grow.
+    #[arg(long, default_value = "1000", value_delimiter = ',', action = ArgAction::Set)]
+    #[arg(value_parser = value_parser!(u32).range(2..=120_000))]
+    services: Vec<u32>,
+    /// How many backends each has.
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..=1000))]
+    backends: u32,
+    /// Shapes to compare with the even one, each on top of it. With no value, all of them.
+    #[arg(long, value_delimiter = ',', num_args = 0..=1)]
+    shape: Option<Vec<Shape>>,
+    /// The modes of kube-proxy to compare with [default: nftables,iptables-legacy; none for a
+    /// series or with the stand-in]
+    #[arg(long, value_delimiter = ',', value_parser = peer_names())]
+    peers: Vec<String>,
+    /// What to measure [default: everything; for a series, what tells its runs apart]
+    #[arg(long, value_delimiter = ',')]
+    measures: Vec<Step>,
+    /// Put a stand-in in the API server's place. Above 60,000 Services this is the default.
+    #[arg(long)]
+    recorded: bool,
+    /// The length of each timed phase.
+    #[arg(long, default_value_t = 15, value_parser = value_parser!(u32).range(1..=600))]
+    seconds: u32,
+    /// Every proxy's syncPeriod. The phases `idle`, `audit` and `edit` last at least as long.
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    #[arg(value_parser = value_parser!(u32).range(1..=600))]
+    sync_period: u32,
+    /// Print JSON in place of the table.
+    #[arg(long)]
+    pub json: bool,
+    /// Keep the JSON in a file, which is brought up to date after each proxy.
+    #[arg(long, value_name = "FILE", conflicts_with = "from")]
+    pub save: Option<PathBuf>,
+    /// Draw the figures as SVG.
+    #[arg(long, value_name = "FILE")]
+    pub chart: Option<PathBuf>,
+    /// Measure nothing, and take the figures from files of saved JSON.
+    #[arg(long, value_name = "FILE", value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["services", "backends", "shape", "peers", "measures"])]
+    #[arg(conflicts_with_all = ["recorded", "seconds", "sync_period"])]
+    pub from: Vec<PathBuf>,
+}
+
+/// A phase that can be left out.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Step {
+    /// Cold start and peak memory, which every run has.
+    Start,
+    /// Write to packet, idle.
+    Changes,
+    /// CPU under churn.
+    Cpu,
+    /// Write to packet under churn.
+    Churn,
+    /// In the shape `udp`, how soon flows leave a backend that is removed.
+    Flows,
+    /// Idle CPU.
+    Idle,
+    /// Kubelane's worst write to packet across an audit.
+    Audit,
+    /// The same after another program has edited its table, so that the audit reads all of it.
+    Edit,
+    /// New connections a second, and first-packet latency.
+    Traffic,
+    /// Restart with the rules in place.
+    Restart,
+    /// Kernel memory.
+    Kernel,
+}
+
+/// One cluster, and what is done to it.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub shape: Shape,
+    pub services: u32,
+    pub backends: u32,
+    pub recorded: bool,
+    pub peers: Vec<Peer>,
+    pub steps: Vec<Step>,
+    pub phase: Duration,
+    pub sync_period: Duration,
+}
+
+impl Options {
+    pub fn runs(&self) -> Result<Vec<Run>> {
+        let mut sizes = self.services.clone();
+        sizes.sort();
+        sizes.dedup();
+        let mut shapes = Shape::value_variants().to_vec();
+        shapes.retain(|shape| {
+            let asks = |asked: &Vec<_>| asked.is_empty() || asked.contains(shape);
+            *shape == Shape::Even || self.shape.as_ref().is_some_and(asks)
+        });
+        ensure!(sizes.len() == 1 || shapes.len() == 1, "--shape takes one size of --services");
+        let recorded = self.recorded || sizes.iter().any(|size| *size > MOST_FOR_REAL_SERVER);
+
+        let named = |name: &String| Peer::ALL.into_iter().find(|peer| name_of(*peer) == name);
+        let mut peers: Vec<_> = self.peers.iter().filter_map(named).collect();
+        let has_none = peers.len() < self.peers.len();
+        ensure!(!has_none || peers.is_empty(), "--peers takes either none or modes of kube-proxy");
+        if self.peers.is_empty() && !recorded && sizes.len() * shapes.len() == 1 {
+            peers = vec![Peer::Nftables, Peer::IptablesLegacy];
+        }
+
+        use Step::*;
+        let steps: &[_] = match &self.measures[..] {
+            [] if sizes.len() > 1 => &[Changes, Cpu, Restart, Kernel],
+            [] if shapes.len() > 1 => &[Changes, Cpu, Churn, Flows, Restart, Kernel],
+            [] => Step::value_variants(),
+            chosen => chosen,
+        };
+        let run = |services, shape| Run {
+            shape,
+            services,
+            backends: self.backends,
+            recorded,
+            peers: peers.clone(),
+            steps: steps.into(),
+            phase: Duration::from_secs(self.seconds.into()),
+            sync_period: Duration::from_secs(self.sync_period.into()),
+        };
+        Ok(sizes.iter().flat_map(|size| shapes.iter().map(|shape| run(*size, *shape))).collect())
+    }
+}
+
+fn peer_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(Peer::ALL.map(name_of).into_iter().chain(["none"]))
+}
+
+fn name_of(peer: Peer) -> &'static str {
+    Contender::KubeProxy(peer).name()
+}
+
+/// Its range of cluster IPs ends soon after.
+const MOST_FOR_REAL_SERVER: u32 = 60_000;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn peers_are_a_list_and_nonsense_is_refused() {
+        let peers = |line| runs(line).unwrap().remove(0).peers;
+        assert_eq!(peers(""), [Peer::Nftables, Peer::IptablesLegacy]);
+        assert_eq!(peers("--peers iptables-nft,nftables"), [Peer::IptablesNft, Peer::Nftables]);
+        assert_eq!(peers("--peers none"), []);
+        for line in [
+            "--peers ipvs",
+            "--peers=",
+            "--peers none,nftables",
+            "--services 1",
+            "--backends 0",
+            "--jsn",
+            "--measures speed",
+            "--services 5,50 --shape udp",
+            "--from a.json --services 5",
+        ] {
+            assert!(runs(line).is_err(), "{line}");
+        }
+    }
+
+    #[test]
+    fn a_series_starts_with_its_smallest_or_even_run_and_has_one_kind_of_server() {
+        let growth = runs("--services 7 --services 100000,1000").unwrap();
+        let sizes: Vec<_> = growth.iter().map(|run| (run.services, run.recorded)).collect();
+        assert_eq!(sizes, [(1000, true), (100_000, true)]);
+        assert!(growth[0].peers.is_empty() && !growth[0].steps.contains(&Step::Idle));
+
+        let shapes = |line| Vec::from_iter(runs(line).unwrap().iter().map(|run| run.shape));
+        assert_eq!(shapes("--shape udp,large"), [Shape::Even, Shape::Large, Shape::Udp]);
+        assert_eq!(shapes("--shape --json"), Shape::value_variants());
+        assert_eq!(shapes("--shape even"), [Shape::Even]);
+    }
+
+    fn runs(line: &str) -> Result<Vec<Run>> {
+        Options::try_parse_from(format!("bench --kubelane k {line}").split_whitespace())?.runs()
+    }
+}
