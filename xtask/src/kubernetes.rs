@@ -48,8 +48,11 @@ pub fn provide(host: &mut Host) -> Result<()> {
 
 /// The first copy that has the right version: tests compare us with one known kube-proxy.
 fn find(host: &Host, program: &str) -> Option<PathBuf> {
-    let question: &[_] =
-        if program == "kubectl" { &["version", "--client"] } else { &["--version"] };
+    let question: &[_] = match program {
+        "kubectl" => &["version", "--client"],
+        "kubeadm" => &["version", "--output=short"],
+        _ => &["--version"],
+    };
     host.find_all(program).find(|path| {
         host::output(host.command(path).args(question)).is_ok_and(|answer| is_our_version(&answer))
     })
@@ -99,7 +102,7 @@ fn architecture() -> Result<&'static str> {
 }
 
 const VERSION: &str = "1.34.3";
-const PROGRAMS: [&str; 3] = ["kube-apiserver", "kube-proxy", "kubectl"];
+const PROGRAMS: [&str; 4] = ["kube-apiserver", "kube-proxy", "kubeadm", "kubectl"];
 const RELEASES: &str = "https://dl.k8s.io";
 
 #[cfg(all(test, target_os = "linux"))]

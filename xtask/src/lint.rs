@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Read, path::Path, process::Command};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{
     host::{self, Host},
@@ -12,11 +12,16 @@ use crate::{
 };
 
 pub fn all(host: &Host, steps: &mut Steps) {
+    with_cargo_alone(host, steps);
+    with_other_programs(host, steps);
+    for_windows(host, steps);
+}
+
+pub fn with_cargo_alone(host: &Host, steps: &mut Steps) {
     steps.check("rustfmt", || {
         packages::cargo_command(host, "fmt", "rustfmt")?;
         host::run(host.cargo().args(["fmt", "--all", "--check"]))
     });
-    steps.check("scripts", || scripts(host));
     steps.check("clippy", || host::run(clippy(host)?.args(DENY)));
     if host.root.join(FUZZ[1]).exists() {
         steps.check("fuzz targets", || {
@@ -27,7 +32,24 @@ pub fn all(host: &Host, steps: &mut Steps) {
             host::run(clippy.arg("--target-dir").arg(host.target_folder()?).args(DENY))
         });
     }
-    for_windows(host, steps);
+}
+
+pub fn with_other_programs(host: &Host, steps: &mut Steps) {
+    steps.check("scripts", || scripts(host));
+    steps.check("cargo deny", || {
+        packages::provide(host, &[packages::CARGO_DENY])?;
+        host::run(host.cargo().args(["deny", "--locked", "check", "licenses", "bans", "sources"]))
+    });
+    steps.check("chart", || chart(host));
+    steps.check("alert rules", || {
+        packages::provide(host, &[packages::PROMTOOL])?;
+        host::run(host.command("promtool").args(["check", "rules", ALERTS]))?;
+        host::run(host.command("promtool").args(["test", "rules", ALERTS_TEST]))
+    });
+    steps.check("workflows", || {
+        packages::provide(host, &[packages::ACTIONLINT, packages::SHELLCHECK])?;
+        host::run(&mut host.command("actionlint"))
+    });
 }
 
 pub fn for_windows(host: &Host, steps: &mut Steps) {
@@ -43,6 +65,18 @@ fn clippy(host: &Host) -> Result<Command> {
     let mut cargo = host.cargo();
     cargo.args(["clippy", "--workspace", "--all-targets", "--locked", "--keep-going"]);
     Ok(cargo)
+}
+
+/// With its defaults, and with each file of values in its `ci` folder.
+fn chart(host: &Host) -> Result<()> {
+    packages::provide(host, &[packages::HELM])?;
+    let lint = ["lint", "--strict", "--quiet", CHART];
+    host::run(host.command("helm").args(lint))?;
+    let variants = host.root.join(CHART).join("ci");
+    for values in variants.read_dir().with_context(|| format!("listing {}", variants.display()))? {
+        host::run(host.command("helm").args(lint).arg("--values").arg(values?.path()))?;
+    }
+    Ok(())
 }
 
 fn scripts(host: &Host) -> Result<()> {
@@ -86,6 +120,9 @@ fn language(name: &str, start: &str) -> Option<Language> {
     })
 }
 
+const CHART: &str = "deploy/chart";
+const ALERTS: &str = "deploy/chart/files/alerts.yaml";
+const ALERTS_TEST: &str = "deploy/alerts-test.yaml";
 const DENY: [&str; 3] = ["--", "-D", "warnings"];
 const FUZZ: [&str; 2] = ["--manifest-path", "fuzz/Cargo.toml"];
 

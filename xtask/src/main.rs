@@ -1,12 +1,16 @@
 //! Developer commands. Each installs the programs that it needs.
 
 mod clouds;
+mod dist;
 mod fuzz;
 mod host;
 mod kubernetes;
 mod lint;
 mod packages;
+mod release;
+mod shipped;
 mod steps;
+mod suite;
 mod test;
 mod windows;
 mod wine;
@@ -15,7 +19,7 @@ use std::{env, process::ExitCode};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::{host::Host, steps::Steps};
+use crate::{dist::Target, host::Host, steps::Steps};
 
 fn main() -> ExitCode {
     let mut steps = Steps::default();
@@ -37,6 +41,7 @@ enum Task<'a> {
     Lint,
     LintWindows,
     Env,
+    Dist(dist::Request<'a>),
     Bench(&'a [String]),
     Fuzz { target: &'a str, seconds: u32 },
     HnsReplay([&'a str; 2]),
@@ -58,6 +63,8 @@ fn parse(arguments: &[String]) -> Result<Task<'_>> {
         ("lint", []) => Ok(Task::Lint),
         ("lint", [flag]) if flag == "--windows" => Ok(Task::LintWindows),
         ("env", []) => Ok(Task::Env),
+        ("dist", [flag]) if flag == "-h" || flag == "--help" => Ok(Task::Help),
+        ("dist", _) => dist::Request::parse(rest).map(Task::Dist),
         ("bench", _) => Ok(Task::Bench(rest)),
         ("fuzz", [target]) => Ok(Task::Fuzz { target, seconds: fuzz::DEFAULT_SECONDS }),
         ("fuzz", [target, seconds]) => match seconds.parse() {
@@ -78,39 +85,23 @@ fn perform(task: Task, steps: &mut Steps) -> Result<()> {
     }
     ensure!(cfg!(target_os = "linux"), "these commands run on Linux");
     let mut host = Host::discover()?;
-    if !matches!(task, Task::Lint | Task::LintWindows | Task::Fuzz { .. } | Task::HnsReplay(_)) {
+    if matches!(task, Task::Test { .. } | Task::Env | Task::Bench(_)) {
         steps.run("programs", || {
             packages::provide(&host, packages::FOR_TESTS)?;
             kubernetes::provide(&mut host)
         })?;
     }
-    if matches!(task, Task::Test { .. } | Task::Env) {
-        steps.check("Azure's client", || {
-            host.azure_python = Some(clouds::azure_python(&host)?);
-            Ok(())
-        });
-    }
     match task {
-        Task::Test { full, filters } => {
-            if filters.is_empty() {
-                lint::all(&host, steps);
-            }
-            if wine::wanted(&filters) {
-                steps.check("Windows build", || wine::build(&host));
-            }
-            if clouds::rig_wanted(&filters) {
-                steps.check("OpenStack servers", || clouds::install_rig(&host));
-            }
-            steps.check("tests", || test::run(&host, full, &filters));
-        }
+        Task::Test { full, filters } => suite::run(host, steps, full, &filters),
         Task::Lint => lint::all(&host, steps),
         Task::LintWindows => lint::for_windows(&host, steps),
-        Task::Env => print!("{}", host.exports()),
-        Task::Bench(arguments) => {
-            let build = ["build", "--release", "--locked", "-p", "kubelane"];
-            steps.run("release build", || host::run(host.cargo().args(build)))?;
-            steps.run("benchmark", || bench(&host, arguments))?;
+        Task::Env => {
+            steps.check("shipping tools", || packages::provide(&host, packages::FOR_SHIPPING));
+            host.azure_python = steps.check("Azure's client", || clouds::azure_python(&host));
+            print!("{}", host.exports());
         }
+        Task::Dist(request) => _ = dist::run(&host, steps, request)?,
+        Task::Bench(arguments) => bench(&host, steps, arguments)?,
         Task::Fuzz { target, seconds } => fuzz::run(&host, steps, target, seconds)?,
         Task::HnsReplay(files) => wine::replay(&host, steps, files)?,
         Task::Help => {}
@@ -118,22 +109,31 @@ fn perform(task: Task, steps: &mut Steps) -> Result<()> {
     steps.verdict()
 }
 
-fn bench(host: &Host, arguments: &[String]) -> Result<()> {
-    let mut cargo = host.cargo();
-    cargo.args(["run", "--release", "--locked", "-p", "kubelane-testbed", "--bin", "bench"]);
-    test::grant_namespaces(host, &mut cargo)?;
-    let kubelane = host.target_folder()?.join("release/kubelane");
-    host::run(cargo.args(["--", "--kubelane"]).arg(kubelane).args(arguments))
+fn bench(host: &Host, steps: &mut Steps, arguments: &[String]) -> Result<()> {
+    let target = Target::native()?;
+    let kubelane = steps.run("release build", || release::build(host, target))?;
+    steps.run("benchmark", || {
+        // With the same settings, the driver reuses the libraries just built.
+        let mut cargo = release::cargo(host, "run", target)?;
+        cargo.args(["--package", "kubelane-testbed", "--bin", "bench"]);
+        test::grant_namespaces(host, &mut cargo)?;
+        host::run(cargo.args(["--", "--kubelane"]).arg(kubelane).args(arguments))
+    })
 }
 
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
 
   test [--full] [FILTER...]  Every lint and test. With filters, only the tests that match.
-                             --full runs long sweeps whole instead of sampling them.
+                             --full runs long sweeps whole instead of sampling them, and tests
+                             the release builds of `dist` and `cargo install`.
   lint [--windows]           The lints alone, or only clippy for Windows.
   env                        Shell exports for running `cargo test` by hand.
-  bench [ARGUMENT...]        Kubelane against kube-proxy.
+  dist [--target TRIPLE]...  Binaries, image archives and checksums, in target/dist. By default for
+                             this machine's Linux, and for x86_64-pc-windows-gnu.
+  dist --target TRIPLE --binary FILE
+                             The same, from a binary that was built elsewhere.
+  bench [ARGUMENT...]        The binary that dist ships, against kube-proxy.
   fuzz TARGET [SECONDS]      Fuzz a parser: protobuf, netlink, config, manifest or kubeconfig.
   hns-replay MANIFESTS HNS_JSON
                              Run the Windows binary on a recorded node, under Wine, and print

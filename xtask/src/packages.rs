@@ -9,8 +9,8 @@ use crate::host::{self, Host};
 /// A program, and its package at each source.
 pub struct Program {
     name: &'static str,
-    apt: Apt,
-    dnf: &'static str,
+    /// For apt and for dnf.
+    system: Option<(Apt, &'static str)>,
     conda: Option<&'static str>,
 }
 
@@ -25,7 +25,7 @@ pub fn provide(host: &Host, programs: &[Program]) -> Result<()> {
         let Some(package) = program.conda else {
             bail!("cannot install {}: {system:#}", program.name);
         };
-        let folder = conda(host, package, &[package])
+        let folder = conda(host, program.name, &[package])
             .with_context(|| format!("cannot install {}: {system:#}; then", program.name))?;
         host.adopt(program.name, &folder.join("bin").join(program.name))?;
     }
@@ -78,25 +78,26 @@ struct Installer<'a> {
 
 impl Installer<'_> {
     fn system_package(&mut self, program: &Program) -> Result<()> {
+        let (apt, dnf) = program.system.as_ref().context("few systems have a package of it")?;
         if self.host.find("apt-get").is_some() {
             // The package lists may be missing or stale.
-            if let Err(error) = self.apt(program) {
+            if let Err(error) = self.apt(apt, program.name) {
                 if std::mem::replace(&mut self.refreshed, true) {
                     return Err(error);
                 }
                 host::install(self.as_root("apt-get")?.args(["update", "-qq"]))?;
-                self.apt(program)?;
+                self.apt(apt, program.name)?;
             }
         } else {
             ensure!(self.host.find("dnf").is_some(), "found neither apt-get nor dnf");
-            host::install(self.as_root("dnf")?.args(["install", "-q", "-y", program.dnf]))?;
+            host::install(self.as_root("dnf")?.args(["install", "-q", "-y", dnf]))?;
         }
         ensure!(self.host.find(program.name).is_some(), "its package does not have it");
         Ok(())
     }
 
-    fn apt(&self, program: &Program) -> Result<()> {
-        match program.apt {
+    fn apt(&self, source: &Apt, program: &str) -> Result<()> {
+        match *source {
             Apt::Install(package) => {
                 let options = ["-qq", "--no-install-recommends", "-oDPkg::Lock::Timeout=300"];
                 host::install(self.as_root("apt-get")?.arg("install").args(options).arg(package))
@@ -104,7 +105,7 @@ impl Installer<'_> {
             Apt::Unpack(packages) => {
                 let mut failures = Vec::new();
                 for package in packages {
-                    match self.unpack(package, program.name) {
+                    match self.unpack(package, program) {
                         Ok(()) => return Ok(()),
                         Err(error) => failures.push(format!("{error:#}")),
                     }
@@ -145,7 +146,11 @@ impl Installer<'_> {
 }
 
 const fn system(name: &'static str, apt: &'static str, dnf: &'static str) -> Program {
-    Program { name, apt: Apt::Install(apt), dnf, conda: None }
+    Program { name, system: Some((Apt::Install(apt), dnf)), conda: None }
+}
+
+const fn conda_forge(name: &'static str, package: &'static str) -> Program {
+    Program { name, system: None, conda: Some(package) }
 }
 
 pub const FOR_TESTS: &[Program] = &[
@@ -158,13 +163,18 @@ pub const FOR_TESTS: &[Program] = &[
     system("script", "bsdutils", "/usr/bin/script"),
     system("curl", "curl", "curl"),
     system("openssl", "openssl", "openssl"),
-    Program { name: "etcd", apt: Apt::Unpack(&["etcd-server"]), dnf: "etcd", conda: Some("etcd") },
     Program {
-        name: "promtool",
-        apt: Apt::Unpack(&["prometheus", "promtool"]),
-        dnf: "golang-github-prometheus",
-        conda: Some("prometheus"),
+        system: Some((Apt::Unpack(&["etcd-server"]), "etcd")),
+        ..conda_forge("etcd", "etcd")
     },
+    PROMTOOL,
+];
+/// For the tests of the chart and the images.
+pub const FOR_SHIPPING: &[Program] = &[
+    system("skopeo", "skopeo", "skopeo"),
+    system("bwrap", "bubblewrap", "bubblewrap"),
+    system("umoci", "umoci", "umoci"),
+    HELM,
 ];
 pub const FOR_WINE: &[Program] = &[system("wine", "wine", "wine-core"), MINGW, IP, UNSHARE];
 const IP: Program = system("ip", "iproute2", "iproute");
@@ -172,6 +182,13 @@ const UNSHARE: Program = system("unshare", "util-linux", "util-linux");
 pub const GIT: Program = system("git", "git", "git-core");
 pub const MINGW: Program =
     system("x86_64-w64-mingw32-gcc", "gcc-mingw-w64-x86-64-win32", "mingw64-gcc");
+pub const PROMTOOL: Program = Program {
+    system: Some((Apt::Unpack(&["prometheus", "promtool"]), "golang-github-prometheus")),
+    ..conda_forge("promtool", "prometheus")
+};
+pub const HELM: Program = conda_forge("helm", "kubernetes-helm=4.2");
+pub const ACTIONLINT: Program = conda_forge("actionlint", "actionlint=1.7");
+pub const CARGO_DENY: Program = conda_forge("cargo-deny", "cargo-deny=0.19");
 pub const RUFF: Program = Program { conda: Some("ruff"), ..system("ruff", "ruff", "ruff") };
 pub const SHELLCHECK: Program =
     Program { conda: Some("shellcheck"), ..system("shellcheck", "shellcheck", "ShellCheck") };

@@ -1,6 +1,10 @@
 //! Times each step, and remembers which ones failed.
 
-use std::time::{Duration, Instant};
+use std::{
+    panic::resume_unwind,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -9,25 +13,44 @@ pub struct Steps(Vec<Step>);
 
 impl Steps {
     /// Runs a step that later ones depend on.
-    pub fn run(&mut self, name: &'static str, step: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn run<T>(
+        &mut self,
+        name: impl Into<String>,
+        step: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let name = name.into();
         eprintln!("==> {name}");
         let start = Instant::now();
         let outcome = step();
-        let step = Step { name, took: start.elapsed(), passed: outcome.is_ok() };
+        let step = Step { name: name.clone(), took: start.elapsed(), passed: outcome.is_ok() };
         eprintln!("<== {step}");
         self.0.push(step);
         outcome.context(name)
     }
 
     /// Runs a step whose failure waits for [`Self::verdict`], so that one run shows every fault.
-    pub fn check(&mut self, name: &'static str, step: impl FnOnce() -> Result<()>) {
-        if let Err(error) = self.run(name, step) {
-            eprintln!("error: {error:#}");
-        }
+    pub fn check<T>(&mut self, name: &str, step: impl FnOnce() -> Result<T>) -> Option<T> {
+        self.run(name, step).inspect_err(|error| eprintln!("error: {error:#}")).ok()
+    }
+
+    /// Runs two series of steps at once, and returns what the second does.
+    pub fn together<T: Send>(
+        &mut self,
+        first: impl FnOnce(&mut Self),
+        second: impl FnOnce(&mut Self) -> T + Send,
+    ) -> T {
+        let mut others = Self::default();
+        let outcome = thread::scope(|scope| {
+            let second = scope.spawn(|| second(&mut others));
+            first(self);
+            second.join().unwrap_or_else(|panic| resume_unwind(panic))
+        });
+        self.0.append(&mut others.0);
+        outcome
     }
 
     pub fn verdict(&self) -> Result<()> {
-        let failed: Vec<_> = self.0.iter().filter(|s| !s.passed).map(|s| s.name).collect();
+        let failed: Vec<_> = self.0.iter().filter(|s| !s.passed).map(|s| &*s.name).collect();
         ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
         Ok(())
     }
@@ -41,7 +64,7 @@ impl Steps {
 }
 
 struct Step {
-    name: &'static str,
+    name: String,
     took: Duration,
     passed: bool,
 }
@@ -60,8 +83,19 @@ mod tests {
     #[test]
     fn a_failed_check_fails_the_run_even_when_later_ones_pass() {
         let mut steps = Steps::default();
-        steps.check("first", || anyhow::bail!("broken"));
+        steps.check("first", broken);
         steps.check("second", || Ok(()));
         assert_eq!(steps.verdict().unwrap_err().to_string(), "failed: first");
+    }
+
+    #[test]
+    fn failures_of_both_series_count() {
+        let mut steps = Steps::default();
+        steps.together(|s| _ = s.check("first", broken), |s| s.check("second", broken));
+        assert_eq!(steps.verdict().unwrap_err().to_string(), "failed: first, second");
+    }
+
+    fn broken() -> Result<()> {
+        anyhow::bail!("broken")
     }
 }

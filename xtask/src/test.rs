@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, BufRead, BufReader},
+    path::PathBuf,
     process::Command,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
@@ -15,9 +16,14 @@ use crate::{
     wine,
 };
 
-pub fn run(host: &Host, full: bool, filters: &[&str]) -> Result<()> {
+pub fn build(host: &Host) -> Result<()> {
+    host::run(host.cargo().args(TEST).arg("--no-run"))
+}
+
+/// `dist` is the folder with the images to test.
+pub fn run(host: &Host, full: bool, filters: &[&str], dist: Option<PathBuf>) -> Result<()> {
     let mut cargo = host.cargo();
-    cargo.args(["test", "--workspace", "--locked", "--no-fail-fast"]);
+    cargo.args(TEST).arg("--no-fail-fast").envs(dist.map(|folder| ("KUBELANE_DIST", folder)));
     grant_namespaces(host, &mut cargo)?;
     cargo.args(["--", "--show-output"]).args(filters);
     if wine::wanted(filters) {
@@ -63,8 +69,9 @@ pub fn grant_namespaces(host: &Host, cargo: &mut Command) -> Result<()> {
             "tests need root or user namespaces (on Ubuntu: \
              sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0)",
         )?;
-        cargo.args(["--config", r#"target.'cfg(target_os = "linux")'.runner = "unshare -Ur""#]);
     }
+    let runner = serde_json::to_string(&[host.root.join("xtask/scripts/run-test")])?;
+    cargo.arg("--config").arg(format!(r#"target.'cfg(target_os = "linux")'.runner = {runner}"#));
     Ok(())
 }
 
@@ -90,6 +97,8 @@ impl Report {
         !self.among_successes
     }
 }
+
+const TEST: [&str; 3] = ["test", "--workspace", "--locked"];
 
 #[cfg(test)]
 mod tests {

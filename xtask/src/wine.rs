@@ -1,6 +1,9 @@
 //! Builds what the testbed runs under Wine.
 
-use std::{path::Path, process::Command};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 
@@ -27,9 +30,12 @@ pub fn build(host: &Host) -> Result<()> {
 
 /// Tells the testbed where that build is.
 pub fn point_at_build(host: &Host, command: &mut Command) -> Result<()> {
-    let folder = host.target_folder()?.join(windows::TARGET).join("debug");
-    command.env("KUBELANE_WINDOWS_BUILD", folder);
+    command.env("KUBELANE_WINDOWS_BUILD", folder(host)?);
     Ok(())
+}
+
+pub fn folder(host: &Host) -> Result<PathBuf> {
+    Ok(host.target_folder()?.join(windows::TARGET).join("debug"))
 }
 
 pub fn replay(host: &Host, steps: &mut Steps, files: [&str; 2]) -> Result<()> {

@@ -1,0 +1,64 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+    tags: ["v*"]
+  pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.event_name }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    container:
+      # The OpenStack servers are pinned for Debian 12's Python.
+      image: rust:1.95-bookworm
+      # The tests make namespaces, and keep etcd's data in memory.
+      options: --privileged --init --shm-size=4g
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+          # `cargo install --git` cannot clone a shallow checkout.
+          fetch-depth: 0
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+          micromamba-binary-path: /usr/local/bin/micromamba
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - if: github.event_name == 'push' || github.event_name == 'pull_request'
+        run: .ci/run
+      - if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+        run: .ci/run --full
+
+  dist:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { runner: ubuntu-24.04, target: x86_64-unknown-linux-gnu }
+          - { runner: ubuntu-24.04-arm, target: aarch64-unknown-linux-gnu }
+          - { runner: ubuntu-24.04, target: x86_64-pc-windows-gnu }
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    container: rust:1.95-bookworm
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: cargo --locked xtask dist --target ${{ matrix.target }}
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.target }}
+          path: target/dist/
+          if-no-files-found: error

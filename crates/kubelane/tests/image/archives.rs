@@ -1,0 +1,83 @@
+//! The files themselves.
+
+use std::{fs, path::Path, process::Command};
+
+use kubelane_testbed::{Value, json, say_skipped, scratch_dir};
+
+use crate::{
+    dist::{ARCHITECTURE, Dist, Image, run, skopeo},
+    manifests::{pod_of, shipped},
+};
+
+#[test]
+fn every_file_has_its_checksum() {
+    let Some(dist) = Dist::find() else { return };
+    let checked = run(&dist.0, "sha256sum", &["--check", "--strict", "SHA256SUMS"]);
+    assert_eq!(checked.lines().count(), fs::read_dir(&dist.0).unwrap().count() - 1, "{checked}");
+}
+
+#[test]
+fn the_binary_runs_the_demo_outside_the_checkout() {
+    let Some(dist) = Dist::find() else { return };
+    let mut demo = Command::new(dist.linux_binary());
+    let output = demo.arg("demo").env_clear().current_dir("/").output().unwrap();
+    let went_right = String::from_utf8_lossy(&output.stdout).contains("none lost");
+    assert!(output.status.success() && went_right, "{output:?}");
+}
+
+#[test]
+fn the_linux_one_has_the_binary_the_roots_and_the_licences() {
+    let Some(dist) = Dist::find() else { return };
+    let image = dist.linux_image();
+    check_archive(&dist.linux_archive(), &image, "linux", "proxy-linux");
+    assert_eq!(image.config["architecture"], ARCHITECTURE);
+    assert_eq!(image.config["config"]["Entrypoint"], json!(["/usr/local/bin/kubelane"]));
+    for path in ["usr/local/bin/kubelane", "usr/local/bin/kube-proxy"] {
+        assert!(image.read(path) == fs::read(dist.linux_binary()).unwrap(), "{path} differs");
+    }
+    check_licences(&image, "usr/share/doc/kubelane");
+
+    let list = ["storeutl", "-noout", "-text", "-certs", "etc/ssl/certs/ca-certificates.crt"];
+    let roots = run(&image.root(), "openssl", &list);
+    // Azure's, and that of most public OpenStack clouds.
+    for name in ["DigiCert Global Root G2", "ISRG Root X1"] {
+        assert!(roots.contains(name), "{name} is missing");
+    }
+}
+
+#[test]
+fn the_windows_one_is_laid_out_for_a_host_process_container() {
+    let Some(dist) = Dist::find() else { return };
+    let archive = dist.0.join("kubelane-windows-amd64.oci.tar");
+    if !archive.exists() {
+        return say_skipped("nothing was built for Windows; run `cargo xtask test image wine`");
+    }
+    let image = Image::unpack(&archive);
+    check_archive(&archive, &image, "windows", "proxy-windows");
+    assert_eq!(image.config.get("os.version"), None);
+    let binary = fs::read(dist.0.join("kubelane-windows-amd64.exe")).unwrap();
+    assert!(image.read("Files/kubelane.exe") == binary);
+    for hive in ["DEFAULT", "SAM", "SECURITY", "SOFTWARE", "SYSTEM"] {
+        assert_eq!(image.read(&format!("Files/Windows/System32/config/{hive}")), b"");
+    }
+    check_licences(&image, "Files");
+}
+
+/// containerd and Docker must both know it by the name in the shipped `manifest`.
+fn check_archive(archive: &Path, image: &Image, os: &str, manifest: &str) {
+    assert_eq!(image.config["os"], os);
+    let pod = pod_of(&shipped(manifest));
+    let name = pod["containers"][0]["image"].as_str().unwrap();
+    let (folder, archive) = (scratch_dir(), archive.to_str().unwrap());
+    let index = run(folder.path(), "tar", &["-xOf", archive, "index.json"]);
+    let index: Value = serde_json::from_str(&index).unwrap();
+    let imported_as = &index["manifests"][0]["annotations"]["io.containerd.image.name"];
+    assert_eq!(*imported_as, format!("docker.io/library/{name}"));
+    skopeo(folder.path(), &["copy", &format!("docker-archive:{archive}:{name}"), "dir:loaded"]);
+}
+
+fn check_licences(image: &Image, folder: &str) {
+    assert!(image.read(&format!("{folder}/LICENSE")) == include_bytes!("../../../../LICENSE"));
+    let notices = String::from_utf8(image.read(&format!("{folder}/THIRD-PARTY"))).unwrap();
+    assert!(notices.contains("\ntokio v") && notices.contains("Tokio Contributors"));
+}

@@ -1,0 +1,66 @@
+//! The licences of others' code in the binary, which ask to travel with it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::Target;
+use crate::host::{self, Host};
+
+/// Lists the crates, and then gives each distinct licence file once.
+pub fn gather(host: &Host, target: Target) -> Result<String> {
+    let mut tree = host.cargo();
+    tree.args(["tree", "--locked", "--package", "kubelane", "--edges", "normal,no-proc-macro"]);
+    let tree = host::output(tree.args(["--prefix", "none", "--target", target.triple]))?;
+    let linked: BTreeSet<_> = tree.lines().filter_map(|line| line.split(" (").next()).collect();
+    let mut metadata = host.cargo();
+    metadata.args(["metadata", "--locked", "--format-version=1", "--filter-platform"]);
+    let metadata: Value = serde_json::from_str(&host::output(metadata.arg(target.triple))?)?;
+
+    let mut notices = String::from(PREFACE);
+    if target.triple.ends_with("linux-gnu") {
+        notices += "GNU C Library: LGPL-2.1-or-later\n";
+    }
+    let mut owners = BTreeMap::<_, BTreeSet<_>>::new();
+    for package in metadata["packages"].as_array().context("cargo metadata lists no packages")? {
+        let field = |name: &str| package[name].as_str().unwrap_or_default();
+        let id = format!("{} v{}", field("name"), field("version"));
+        let has_roots = field("name") == "webpki-root-certs" && !target.is_windows();
+        if package["source"].is_null() || !(linked.contains(&*id) || has_roots) {
+            continue;
+        }
+        notices += &format!("{id}: {}\n", field("license"));
+        let folder = Path::new(field("manifest_path")).with_file_name("");
+        for text in texts(&folder).with_context(|| format!("reading the licences of {id}"))? {
+            owners.entry(text).or_default().insert(field("name"));
+        }
+    }
+    for (text, names) in owners {
+        notices += &format!("\n======== {}\n\n{text}\n", Vec::from_iter(names).join(", "));
+    }
+    Ok(notices)
+}
+
+fn texts(folder: &Path) -> Result<Vec<String>> {
+    let mut texts = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().to_uppercase();
+        if NAMES.iter().any(|start| name.starts_with(start)) && entry.path().is_file() {
+            texts.push(String::from_utf8_lossy(&fs::read(entry.path())?).trim().into());
+        }
+    }
+    Ok(texts)
+}
+
+const NAMES: [&str; 4] = ["LICENSE", "LICENCE", "COPY", "NOTICE"];
+const PREFACE: &str = "\
+Kubelane includes the works below. The licence files that come with the crates follow the list.
+
+Rust's standard library: MIT OR Apache-2.0
+";
