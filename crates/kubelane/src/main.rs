@@ -3,6 +3,8 @@
 mod controller;
 #[cfg(target_os = "linux")]
 mod demo;
+#[cfg(all(target_os = "linux", target_env = "gnu", target_feature = "crt-static"))]
+mod resolver;
 
 use std::{
     env::{self, consts},
@@ -27,11 +29,12 @@ use kubelane_openstack::OpenStack;
 use kubelane_proxy::{
     KUBE_PROXY_RELEASE,
     config::{self, Command, Config},
-    host::Host,
     run,
 };
 
 fn main() -> ExitCode {
+    #[cfg(all(target_os = "linux", target_env = "gnu", target_feature = "crt-static"))]
+    resolver::use_files_and_dns();
     dispatch(env::args_os()).unwrap_or_else(|error| {
         log_failure(&error);
         ExitCode::FAILURE
@@ -163,10 +166,7 @@ fn proxy(name: &str, arguments: &[String]) -> Result<ExitCode> {
         }
         Command::InitOnly(config) => {
             start_logs(&config, None);
-            // Windows has no sysctls to set.
-            if !cfg!(windows) {
-                Host::real().prepare(&config)?;
-            }
+            run::init_only(&config)?;
         }
         Command::DryRun { config, json } => {
             let plan = || Ok(Plan::of_proxy(run::dry_run(&config)?));

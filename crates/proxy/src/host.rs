@@ -42,6 +42,18 @@ impl Host {
         self.conntrack_sysctls(conntrack).iter().try_for_each(|sysctl| self.set(sysctl))
     }
 
+    /// Like [`Self::set_conntrack`], but a container that may not write them goes on with the
+    /// host's values: after a reboot, failing would leave the node with no Services at all.
+    pub fn try_conntrack(&self, conntrack: &Conntrack) -> Result<(), HostError> {
+        for sysctl in self.conntrack_sysctls(conntrack) {
+            match self.set(&sysctl) {
+                Err(error) if error.is_read_only() => tracing::warn!("{error}"),
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
     /// Those that differ from what is asked for.
     pub fn conntrack_sysctls(&self, conntrack: &Conntrack) -> Vec<Sysctl> {
         let mut sysctls = Vec::new();
@@ -139,6 +151,9 @@ impl Host {
         let cure = match cause.kind() {
             ErrorKind::NotFound => "load the nf_conntrack module",
             ErrorKind::InvalidInput => "choose a smaller value",
+            ErrorKind::ReadOnlyFilesystem => {
+                "set it on the host, or with --init-only in a privileged container"
+            }
             _ => "run as root in a privileged container on the host's network",
         };
         let cure = format!("{cure}, or do without by {off}");
@@ -202,6 +217,13 @@ pub struct HostError {
     value: i64,
     cause: io::Error,
     cure: String,
+}
+
+impl HostError {
+    /// As `/proc/sys` is in a container that is not privileged.
+    pub fn is_read_only(&self) -> bool {
+        self.cause.kind() == ErrorKind::ReadOnlyFilesystem
+    }
 }
 
 /// Counts a list such as `0-3,8`.

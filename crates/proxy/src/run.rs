@@ -28,7 +28,20 @@ use windows as platform;
 #[cfg(any(target_os = "linux", windows))]
 pub use {dry::dry_run, platform::cleanup, start::run};
 
-use crate::{host::HostError, identity::NoName};
+use crate::{
+    host::{Host, HostError},
+    identity::NoName,
+};
+
+/// `--init-only`. Windows has no sysctls to set.
+pub fn init_only(config: &crate::config::Config) -> Result<(), RunError> {
+    #[cfg(target_os = "linux")]
+    kubelane_nftables::load_conntrack();
+    if !cfg!(windows) {
+        Host::real().prepare(config)?;
+    }
+    Ok(())
+}
 
 #[cfg(not(any(target_os = "linux", windows)))]
 pub fn run(_config: crate::config::Config) -> Result<(), RunError> {

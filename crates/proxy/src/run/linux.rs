@@ -68,6 +68,6 @@ fn prepare_host(config: &Config) -> Result<bool, RunError> {
     host.set_oom_score(config.oom_score_adj);
     host::raise_file_limit();
     kubelane_nftables::load_conntrack();
-    host.set_conntrack(&config.conntrack)?;
+    host.try_conntrack(&config.conntrack)?;
     Ok(settings::drops_invalid(config, &host))
 }

@@ -25,8 +25,10 @@ pub fn preview(config: &Config, preview: &mut Preview) -> Result<(), RunError> {
     preview.warn(host.foresee_oom_score(config.oom_score_adj));
     kubelane_nftables::load_conntrack();
     for sysctl in host.conntrack_sysctls(&config.conntrack) {
-        let outcome = rehearse(&host, &sysctl, preview);
-        preview.refusals.extend(outcome.err().map(|error| error.to_string()));
+        match rehearse(&host, &sysctl, preview) {
+            Err(error) if error.is_read_only() => preview.warn([error.to_string()]),
+            outcome => preview.refusals.extend(outcome.err().map(|error| error.to_string())),
+        }
     }
 
     let Delivery { checkout, identity, service_ranges } =
