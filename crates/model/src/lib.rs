@@ -7,6 +7,7 @@ mod claims;
 mod event;
 mod name;
 mod object;
+mod packed;
 mod review;
 mod route;
 mod router;

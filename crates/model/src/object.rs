@@ -3,6 +3,7 @@
 use std::{net::IpAddr, time::SystemTime};
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::{Family, Name, Protocol};
 
@@ -28,7 +29,7 @@ pub struct Service {
     pub preserve_destination: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ServicePort {
     pub name: Box<str>,
     pub protocol: Protocol,
@@ -37,7 +38,9 @@ pub struct ServicePort {
 }
 
 /// A traffic policy, and the set of endpoints that it names.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub enum Policy {
     #[default]
     Cluster,
@@ -58,7 +61,7 @@ pub struct Slice {
     pub triggered: Option<SystemTime>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlicePort {
     pub name: Box<str>,
     pub protocol: Protocol,
@@ -71,7 +74,7 @@ impl SlicePort {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
     pub ip: IpAddr,
     pub ready: bool,
@@ -85,7 +88,7 @@ pub struct Endpoint {
 }
 
 /// What `hints.forNodes` says about this node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeHint {
     Absent,
     ThisNode,

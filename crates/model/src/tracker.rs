@@ -14,6 +14,7 @@ use crate::{
     Slice, Update,
     checkout::udp_changes,
     claims::Claims,
+    packed::{PackedService, PackedSlice},
     router::{self, Vantage},
 };
 
@@ -111,18 +112,20 @@ impl Tracker {
             return;
         }
         self.vantage = vantage;
-        let depends = |entry: &Entry| {
-            entry.slices.iter().any(|slice| !slice.zone_hints.is_empty())
-                || entry.service.as_ref().is_some_and(|s| !s.value.source_ranges.is_empty())
+        let depends = |name, entry: &Entry| {
+            entry.slices(name).any(|slice| !slice.zone_hints.is_empty())
+                || entry.service(name).is_some_and(|service| !service.source_ranges.is_empty())
         };
-        let affected = self.services.iter().filter(|(_, entry)| depends(entry));
+        let routed = self.services.iter().filter(|(_, entry)| entry.routes.is_some());
+        let affected = routed.filter(|(name, entry)| depends(name, entry));
         self.dirty.extend(affected.map(|(name, _)| name.clone()));
     }
 
     fn reroute(&mut self, name: &Name) -> Option<Update> {
         let entry = self.services.get_mut(name)?;
-        let new = entry.service.as_ref().map(|service| {
-            router::route(&service.value, &entry.slices, &self.vantage, &self.claims)
+        let new = entry.service(name).map(|service| {
+            let slices: Vec<_> = entry.slices(name).collect();
+            router::route(&service, &slices, &self.vantage, &self.claims)
         });
         let update = (new.as_ref() != entry.routes.as_deref()).then(|| {
             let new = new.map(Arc::new);
@@ -142,13 +145,12 @@ impl Tracker {
                 self.services.contains_key(&name) && self.set_service(name, None)
             }
             Change::Keep(name) => {
-                keep(self.services.get_mut(&name).and_then(|e| e.service.as_deref_mut()), epoch)
+                keep(self.services.get_mut(&name).and_then(|e| e.service.as_mut()), epoch)
             }
             Change::ListStart => self.lists.services.start(),
             Change::ListEnd => {
                 let known = self.services.iter();
-                let gone =
-                    unseen(known.filter_map(|(n, e)| Some((n, e.service.as_deref()?))), epoch);
+                let gone = unseen(known.filter_map(|(n, e)| Some((n, e.service.as_ref()?))), epoch);
                 let swept = !gone.is_empty();
                 gone.into_iter().for_each(|name| _ = self.set_service(name, None));
                 self.lists.services.end() || swept
@@ -158,17 +160,17 @@ impl Tracker {
 
     fn set_service(&mut self, name: Name, new: Option<Service>) -> bool {
         let epoch = self.lists.services.epoch;
-        let slot = &mut self.services.entry(name.clone()).or_default().service;
-        if slot.as_ref().map(|old| &old.value) == new.as_ref() {
-            return keep(slot.as_deref_mut(), epoch);
+        let (name, Entry { service: slot, .. }) = entry(&mut self.services, name);
+        let packed = new.as_ref().map(PackedService::new);
+        if slot.as_ref().map(|old| &old.value) == packed.as_ref() {
+            return keep(slot.as_mut(), epoch);
         }
         let mut mark = |name: &Name| _ = self.dirty.insert(name.clone());
-        if let Some(old) = slot.take() {
-            self.claims.withdraw(&old.value, &mut mark);
+        if let Some(old) = std::mem::replace(slot, packed.map(|value| Listed { value, epoch })) {
+            self.claims.withdraw(&old.value.unpack(&name), &mut mark);
         }
         if let Some(new) = new {
-            self.claims.enter(&new, &mut mark);
-            *slot = Some(Box::new(Listed { value: new, epoch }));
+            self.claims.enter(&Service { name: name.clone(), ..new }, &mut mark);
         }
         mark(&name);
         true
@@ -193,27 +195,30 @@ impl Tracker {
         if self.slice_owners.get(&slice.name).is_some_and(|owner| owner.value != slice.service) {
             self.remove_slice(&slice.name);
         }
-        let owner = Listed { value: slice.service.clone(), epoch: self.lists.slices.epoch };
-        self.slice_owners.insert(slice.name.clone(), owner);
-        let slices = &mut self.services.entry(slice.service.clone()).or_default().slices;
+        let (service, Entry { slices, .. }) = entry(&mut self.services, slice.service.clone());
+        let owner = Listed { value: service.clone(), epoch: self.lists.slices.epoch };
+        let name = self.slice_owners.entry(slice.name.clone()).insert_entry(owner).key().clone();
+        let slice = Slice { name, ..slice };
+        let packed = PackedSlice::new(&slice);
         let place = slices.binary_search_by(|held| held.name.cmp(&slice.name));
         let old = place.ok().map(|place| &slices[place]);
-        if old == Some(&slice) {
+        if old == Some(&packed) {
             return false;
         }
         let fresh = |time: &SystemTime| {
-            *time >= self.started && old.and_then(|old| old.triggered) != Some(*time)
+            *time >= self.started
+                && old.and_then(|old| old.unpack(&service).triggered) != Some(*time)
         };
         if let Some(time) = slice.triggered.filter(fresh) {
-            self.triggers.entry(slice.name.clone()).or_default().push((slice.family, time));
+            self.triggers.entry(slice.name).or_default().push((slice.family, time));
         }
-        self.dirty.insert(slice.service.clone());
+        self.dirty.insert(service);
         match place {
-            Ok(place) => slices[place] = slice,
+            Ok(place) => slices[place] = packed,
             Err(place) => {
                 // Most Services have one slice, and a growing vector would make room for four.
                 slices.reserve_exact(1);
-                slices.insert(place, slice);
+                slices.insert(place, packed);
             }
         }
         true
@@ -271,12 +276,27 @@ impl Tracker {
 /// Slices may come before their Service, or outlive it.
 #[derive(Debug, Default)]
 struct Entry {
-    /// Boxed, since a hash table has much room to spare.
-    service: Option<Box<Listed<Service>>>,
+    service: Option<Listed<PackedService>>,
     /// Sorted by name, so that the order of arrival decides nothing.
-    slices: Vec<Slice>,
+    slices: Vec<PackedSlice>,
     /// As of the last checkout.
     routes: Option<Arc<ServiceRoutes>>,
+}
+
+impl Entry {
+    fn service(&self, name: &Name) -> Option<Service> {
+        self.service.as_ref().map(|service| service.value.unpack(name))
+    }
+
+    fn slices(&self, service: &Name) -> impl Iterator<Item = Slice> {
+        self.slices.iter().map(|slice| slice.unpack(service))
+    }
+}
+
+/// A Service's entry, and the one copy of its name that all else should share.
+fn entry(services: &mut HashMap<Name, Entry>, name: Name) -> (Name, &mut Entry) {
+    let entry = services.entry(name);
+    (entry.key().clone(), entry.or_default())
 }
 
 #[derive(Debug)]

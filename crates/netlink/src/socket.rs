@@ -13,6 +13,16 @@ pub struct Socket {
     socket: netlink_sys::Socket,
     port: u32,
     buffer: Box<[u8]>,
+    traffic: Traffic,
+}
+
+/// What has gone through a socket.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Traffic {
+    pub writes: usize,
+    pub messages_sent: usize,
+    /// Datagrams read during dumps. For each, the kernel may walk all that came before.
+    pub dump_parts: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -31,11 +41,20 @@ impl Socket {
         socket.set_ext_ack(true)?;
         // Otherwise each error carries a copy of its request.
         socket.set_cap_ack(true)?;
-        Ok(Self { socket, port, buffer: vec![0; RECEIVE_BYTES].into() })
+        Ok(Self {
+            socket,
+            port,
+            buffer: vec![0; RECEIVE_BYTES].into(),
+            traffic: Traffic::default(),
+        })
     }
 
     pub fn port(&self) -> u32 {
         self.port
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.traffic
     }
 
     /// Joins a group of notifications, and asks for room to queue `bytes` of them.
@@ -81,15 +100,18 @@ impl Socket {
     pub fn dump(&mut self, request: &Writer, each: impl FnMut(Message)) -> Result<bool, Error> {
         self.send(request)?;
         let ending = self.drain(each)?;
+        self.traffic.dump_parts += ending.datagrams;
         if ending.done { Ok(!ending.interrupted) } else { Err(Error::Unfinished) }
     }
 
-    fn send(&self, request: &Writer) -> Result<(), Error> {
+    fn send(&mut self, request: &Writer) -> Result<(), Error> {
         if request.overflowed() {
             return Err(Error::Oversized);
         }
         let send = || rustix::net::send(&self.socket, request.as_bytes(), SendFlags::empty());
         rustix::io::retry_on_intr(send)?;
+        self.traffic.writes += 1;
+        self.traffic.messages_sent += Messages::new(request.as_bytes()).count();
         Ok(())
     }
 
@@ -111,6 +133,7 @@ impl Socket {
                 }
                 Err(errno) => return Err(errno.into()),
             };
+            ending.datagrams += 1;
             let Some(datagram) = self.buffer.get(..length) else {
                 broken = Some(Malformed.into());
                 continue;
@@ -169,6 +192,7 @@ impl From<Errno> for Error {
 
 #[derive(Default)]
 struct Ending {
+    datagrams: usize,
     done: bool,
     interrupted: bool,
 }

@@ -1,17 +1,18 @@
 //! Finds elements that another program added, changed or removed.
 //!
-//! The sets are dumped while writes go on, so the dump only raises suspects. Each is then looked up
-//! by itself, between two writes, when the mirror and the kernel must agree.
+//! Writes go on meanwhile, so what the audit reads only raises suspects. Each is then looked up by
+//! itself, between two writes, when the mirror and the kernel must agree.
 
-use std::{collections::HashMap, sync::PoisonError};
+use std::sync::PoisonError;
 
 use kubelane_model::{Family, Frontend};
 use kubelane_netlink::Error as NetlinkError;
 
 use crate::{
     DataPlane, Error,
-    element::{Element, Single, Stray},
-    mirror::Contents,
+    element::{Element, Stray},
+    kernel::{Kernel, LOOKUPS},
+    plan::Contents,
     wire::set::Set,
 };
 
@@ -46,65 +47,90 @@ impl DataPlane {
     }
 
     fn has_drifted(&self, family: Family) -> Result<bool, NetlinkError> {
-        let mut seen = Seen::default();
-        let mut suspects = Vec::new();
         let mut reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut audit = Audit { plane: self, reader: &mut reader, family };
+        Ok(audit.finds_any_missing()? || audit.finds_any_extra()?)
+    }
+}
+
+struct Audit<'a> {
+    plane: &'a DataPlane,
+    reader: &'a mut Kernel,
+    family: Family,
+}
+
+impl Audit<'_> {
+    fn finds_any_missing(&mut self) -> Result<bool, NetlinkError> {
+        let frontends: Vec<Frontend> = self.mirror(|all| all.entries.keys().copied().collect());
+        for frontend in frontends {
+            let entry = self.mirror(|all| all.entries.get(&frontend).cloned()).unwrap_or_default();
+            if self.lacks(entry.parts().map(|part| Element::Of(frontend, part)))? {
+                return Ok(true);
+            }
+        }
+        let singles: Vec<_> = self.mirror(|all| all.singles.iter().copied().collect());
+        self.lacks(singles.into_iter().map(Element::Single))
+    }
+
+    fn lacks(&mut self, expected: impl Iterator<Item = Element>) -> Result<bool, NetlinkError> {
+        let mut expected = expected.peekable();
+        let mut run = Vec::with_capacity(LOOKUPS);
+        while let Some(set) = expected.peek().map(Element::set) {
+            run.clear();
+            run.extend(std::iter::from_fn(|| expected.next_if(|e| e.set() == set)).take(LOOKUPS));
+            let mut right = 0;
+            self.reader.look_up(self.family, &run, |found| {
+                right += usize::from(found.as_ref() == run.get(right));
+            })?;
+            for suspect in run.iter().skip(right) {
+                let state = &mut *self.plane.lock();
+                if state.table(self.family).is_some_and(|t| t.mirror.contents.holds(suspect))
+                    && state.kernel.element(self.family, &suspect.into())?.flatten().as_ref()
+                        != Some(suspect)
+                {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// With none missing, equal numbers mean equal elements. Only an older kernel's are listed.
+    fn finds_any_extra(&mut self) -> Result<bool, NetlinkError> {
+        let (family, mut state) = (self.family, self.plane.lock());
+        let Some(expected) = state.table(family).map(|table| table.mirror.contents.len()) else {
+            return Ok(false);
+        };
+        if let Some(total) = state.kernel.total(family, Set::written())? {
+            return Ok(total != expected);
+        }
+        drop(state);
+
+        let mut suspects = Vec::new();
+        let holds = |element: &Element| {
+            self.plane.lock().table(family).is_some_and(|t| t.mirror.contents.holds(element))
+        };
         for set in Set::written() {
-            reader.elements(family, set, |attributes| {
-                let expected = |element: &Element| {
-                    self.lock().table(family).is_some_and(|t| t.mirror.contents.holds(element))
-                };
-                match Element::read(family, set, &attributes).filter(expected) {
-                    Some(element) => seen.note(&element),
-                    None => suspects.push(Stray::read(set, &attributes)),
+            self.reader.elements(family, set, |attributes| {
+                if !Element::read(family, set, &attributes).as_ref().is_some_and(holds) {
+                    suspects.push(Stray::read(set, &attributes));
                 }
             })?;
         }
         for key in suspects {
-            let state = &mut *self.lock();
+            let state = &mut *self.plane.lock();
             let found = state.kernel.element(family, &key)?;
             let Some(table) = state.table(family) else { return Ok(false) };
             if found.is_some_and(|found| !found.is_some_and(|e| table.mirror.contents.holds(&e))) {
                 return Ok(true);
             }
         }
-        let unseen = self.lock().table(family).map(|table| seen.lacks(&table.mirror.contents));
-        for element in unseen.into_iter().flatten() {
-            let state = &mut *self.lock();
-            let wanted = state.table(family).is_some_and(|t| t.mirror.contents.holds(&element));
-            if wanted
-                && state.kernel.element(family, &Stray::from(&element))? != Some(Some(element))
-            {
-                return Ok(true);
-            }
-        }
         Ok(false)
     }
-}
 
-/// How many expected elements the dump showed, for each owner.
-#[derive(Default)]
-struct Seen {
-    frontends: HashMap<Frontend, u32>,
-    singles: HashMap<Single, u32>,
-}
-
-impl Seen {
-    fn note(&mut self, element: &Element) {
-        *match element {
-            Element::Of(frontend, _) => self.frontends.entry(*frontend).or_default(),
-            Element::Single(single) => self.singles.entry(*single).or_default(),
-        } += 1;
-    }
-
-    /// The elements of every owner whose count is off.
-    fn lacks(&self, contents: &Contents) -> Vec<Element> {
-        let short = contents.entries.iter().filter(|(frontend, entry)| {
-            self.frontends.get(frontend) != Some(&(entry.parts().count() as u32))
-        });
-        let parts =
-            short.flat_map(|(key, entry)| entry.parts().map(|part| Element::Of(*key, part)));
-        let singles = contents.singles.iter().filter(|single| !self.singles.contains_key(single));
-        parts.chain(singles.copied().map(Element::Single)).collect()
+    /// Holds writes back for as long as `read` takes. A table that awaits a sync reads as empty.
+    fn mirror<T: Default>(&self, read: impl FnOnce(&Contents) -> T) -> T {
+        let state = self.plane.lock();
+        state.table(self.family).map(|table| read(&table.mirror.contents)).unwrap_or_default()
     }
 }

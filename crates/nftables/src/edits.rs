@@ -69,7 +69,7 @@ mod tests {
     use kubelane_sandbox::Namespace;
 
     use super::*;
-    use crate::{mirror::Sink, step::Step};
+    use crate::{apply::apply, step::Step};
 
     fn nft(command: &str) {
         assert!(Command::new("nft").arg(command).status().unwrap().success(), "{command}");
@@ -82,9 +82,7 @@ mod tests {
             let mut edits = Edits::open(&mut kernel).unwrap();
             assert_eq!(edits.take(&mut kernel).unwrap(), [false; 2]);
 
-            let mut batch = kernel.batch(Family::V4);
-            batch.take(&[Step::PutTable]).unwrap();
-            batch.finish().unwrap();
+            apply(&mut kernel, Family::V4, &[vec![Step::PutTable]]).unwrap();
             nft("add table ip theirs; add chain ip theirs kubelane; add table inet kubelane");
             assert_eq!(edits.take(&mut kernel).unwrap(), [false; 2]);
 

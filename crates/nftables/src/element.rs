@@ -154,6 +154,11 @@ pub struct Stray {
 }
 
 impl Stray {
+    /// The element that `nft` writes as `*`.
+    pub fn catch_all(set: Set) -> Self {
+        Self { set, key: Writer::new().be32(ELEMENT_FLAGS, CATCH_ALL).as_bytes().into() }
+    }
+
     pub fn read(set: Set, element: &Attributes) -> Self {
         let mut key = Writer::new();
         for kind in [ELEMENT_KEY, ELEMENT_KEY_END] {
@@ -203,6 +208,7 @@ fn read_part(
     })
 }
 
+const CATCH_ALL: u32 = 2;
 /// A round number past the largest list, so that a listing is easy to read.
 const OUTSIDE_OFFSET: u32 = 100_000;
 const _: () = assert!(MAX_BACKENDS < OUTSIDE_OFFSET as usize);

@@ -105,6 +105,16 @@ impl Entry {
         slots.chain(sizes).chain(sticky).chain(allowed).chain(sets.map(Part::Member))
     }
 
+    /// The number of its elements.
+    pub fn len(&self) -> usize {
+        let of_list = |slots: &Slots| {
+            slots.backends.len() + slots.class.iter().len() + slots.sticky.iter().len()
+        };
+        self.lists.iter().flatten().map(of_list).sum::<usize>()
+            + self.allowed.as_ref().map_or(0, |all| all.len())
+            + self.memberships.count_ones() as usize
+    }
+
     pub fn holds(&self, part: &Part) -> bool {
         let slots = |list: &List| self.lists[*list as usize].as_ref();
         match part {
@@ -237,6 +247,7 @@ mod tests {
                 assert!(serves(&now) || !serves(old) || !serves(new));
             }
         }
+        assert_eq!(held.len(), new.len());
         assert!(held.into_iter().eq(new.parts()));
     }
 

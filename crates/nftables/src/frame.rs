@@ -11,7 +11,7 @@ use crate::{
     Settings,
     affinity::{self, StickyChain},
     layout::{self, Hook},
-    mirror::Mirror,
+    plan::Mirror,
     step::Step,
     wire::{
         rule::Rule,

@@ -1,18 +1,13 @@
-//! Reads our table from the kernel, and commits steps to it.
+//! The kernel's side of our table: each request that we make of it.
 
-use std::collections::HashMap;
-
-use kubelane_model::{Family, Frontend};
-use kubelane_netlink::{Attributes, Bus, Error, Socket, Writer, flags::DUMP};
+use kubelane_model::Family;
+use kubelane_netlink::{Attributes, Bus, Error, Socket, Traffic, Writer, flags::DUMP};
 
 use crate::{
-    element::{Element, Part, Stray},
-    entry::Entry,
+    element::{Element, Stray},
     frame::{Frame, Table},
     layout::{HOOKS, Hook},
-    mirror::{Contents, Sink},
-    step::{self, Step},
-    survey::Litter,
+    step,
     wire::{
         self, HEADER, inside, read_number, read_text,
         set::{Set, Shape},
@@ -22,20 +17,33 @@ use crate::{
 pub struct Kernel {
     socket: Socket,
     /// The most that one commit can carry.
-    batch_bytes: usize,
+    pub batch_bytes: usize,
     /// Each moved the ruleset's generation on by one.
     commits: u32,
+    /// Lets tests meet a kernel that does not count elements.
+    #[cfg(test)]
+    pub hides_counts: bool,
 }
 
 impl Kernel {
     pub fn open() -> Result<Self, Error> {
         let mut socket = Socket::open(Bus::Netfilter)?;
         let batch_bytes = socket.reserve(LARGEST_BATCH)?.saturating_sub(BATCH_FRAMING);
-        Ok(Self { socket, batch_bytes, commits: 0 })
+        Ok(Self {
+            socket,
+            batch_bytes,
+            commits: 0,
+            #[cfg(test)]
+            hides_counts: false,
+        })
     }
 
     pub fn port(&self) -> u32 {
         self.socket.port()
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.socket.traffic()
     }
 
     /// A number that moves with each commit to any table, except those made here.
@@ -89,28 +97,6 @@ impl Kernel {
         Ok(frame)
     }
 
-    /// The elements of these sets, and those among them that must go whatever is wanted.
-    pub fn contents(
-        &mut self,
-        family: Family,
-        sets: impl Iterator<Item = Set>,
-    ) -> Result<(Contents, Litter), Error> {
-        let (mut contents, mut litter) = (Contents::default(), Litter::default());
-        let mut parts: HashMap<Frontend, Vec<Part>> = HashMap::new();
-        for set in sets {
-            self.elements(family, set, |element| match Element::read(family, set, &element) {
-                Some(Element::Of(frontend, part)) => parts.entry(frontend).or_default().push(part),
-                Some(Element::Single(single)) => _ = contents.singles.insert(single),
-                None => litter.foreign.push(Stray::read(set, &element)),
-            })?;
-        }
-        for (frontend, parts) in parts {
-            let stray = |part| litter.misplaced.push(Element::Of(frontend, part));
-            contents.entries.insert(frontend, Entry::observed(parts, stray));
-        }
-        Ok((contents, litter))
-    }
-
     /// Streams a set. While the set changes, an element may be missed or repeated.
     pub fn elements(
         &mut self,
@@ -126,11 +112,51 @@ impl Kernel {
 
     /// How many elements a set has, without reading them. None if the kernel is too old to say.
     pub fn count(&mut self, family: Family, set: Set) -> Result<Option<u32>, Error> {
+        #[cfg(test)]
+        if self.hides_counts {
+            return Ok(None);
+        }
         let named = |message: &mut Writer| _ = message.string(wire::SET_NAME, set.name());
         self.get(&request(family, libc::NFT_MSG_GETSET, 0, named), |set| {
             // The two came together, and a count of zero is left out.
             set.get(wire::SET_BACKEND).map(|_| read_number(&set, wire::SET_COUNT).unwrap_or(0))
         })
+    }
+
+    /// How many elements these sets have together, if the kernel says.
+    pub fn total(
+        &mut self,
+        family: Family,
+        sets: impl IntoIterator<Item = Set>,
+    ) -> Result<Option<usize>, Error> {
+        let mut total = 0;
+        for set in sets {
+            let Some(count) = self.count(family, set)? else { return Ok(None) };
+            // The count leaves this one out.
+            let catch_all = self.element(family, &Stray::catch_all(set))?;
+            total += count as usize + usize::from(catch_all.is_some());
+        }
+        Ok(Some(total))
+    }
+
+    /// Looks up at most [`LOOKUPS`] keys of one set, in order, until one is missing. None is an
+    /// element that we could not have written.
+    pub fn look_up(
+        &mut self,
+        family: Family,
+        keys: &[Element],
+        mut each: impl FnMut(Option<Element>),
+    ) -> Result<(), Error> {
+        let Some(set) = keys.first().map(Element::set) else { return Ok(()) };
+        let request = request(family, libc::NFT_MSG_GETSETELEM, 0, |message| {
+            step::name_elements(message, set, keys, Element::write_key);
+        });
+        let read = |message: Attributes| {
+            let element = inside(&message, wire::SET_ELEMENTS).next()?;
+            each(Element::read(family, set, &element.nested()));
+            Some(())
+        };
+        self.get(&request, read).map(drop)
     }
 
     /// Looks up one key. The inner None is an element that we could not have written.
@@ -146,8 +172,11 @@ impl Kernel {
         })
     }
 
-    pub fn batch(&mut self, family: Family) -> Batch<'_> {
-        Batch { kernel: self, family, pending: Writer::new(), group: Writer::new(), steps: 0 }
+    /// Sends one whole batch.
+    pub fn commit(&mut self, batch: &Writer) -> Result<(), Error> {
+        self.socket.execute(batch)?;
+        self.commits = self.commits.wrapping_add(1);
+        Ok(())
     }
 
     fn get<T>(
@@ -166,69 +195,6 @@ impl Kernel {
     /// ever pass, so that is ignored: a wrong picture makes the next write or audit fail instead.
     fn dump(&mut self, request: &Writer, mut each: impl FnMut(Attributes)) -> Result<(), Error> {
         self.socket.dump(request, |reply| each(reply.attributes(HEADER))).map(drop)
-    }
-}
-
-/// Gathers steps into as few commits as fit.
-pub struct Batch<'a> {
-    kernel: &'a mut Kernel,
-    family: Family,
-    pending: Writer,
-    group: Writer,
-    steps: usize,
-}
-
-impl Batch<'_> {
-    /// Commits the rest, and returns how many steps there were in all.
-    pub fn finish(mut self) -> Result<usize, Error> {
-        self.commit().map(|()| self.steps)
-    }
-
-    fn commit(&mut self) -> Result<(), Error> {
-        if self.pending.is_empty() {
-            return Ok(());
-        }
-        self.mark(libc::NFNL_MSG_BATCH_END);
-        self.kernel.socket.execute(&self.pending)?;
-        self.kernel.commits = self.kernel.commits.wrapping_add(1);
-        self.pending.clear();
-        Ok(())
-    }
-
-    fn mark(&mut self, kind: i32) {
-        self.pending.message(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8], |_| {});
-    }
-}
-
-impl Sink for Batch<'_> {
-    type Error = Error;
-
-    fn take(&mut self, steps: &[Step]) -> Result<(), Error> {
-        if steps.is_empty() {
-            return Ok(());
-        }
-        if let Some(at) = steps.iter().position(|step| matches!(step, Step::Commit)) {
-            self.take(&steps[..at])?;
-            self.commit()?;
-            return self.take(&steps[at + 1..]);
-        }
-        self.group.clear();
-        step::encode(self.family, steps, &mut self.group);
-        if self.group.overflowed() {
-            return Err(Error::Oversized);
-        }
-        if self.group.len() > self.kernel.batch_bytes && steps.len() > 1 {
-            return steps.chunks(steps.len().div_ceil(2)).try_for_each(|half| self.take(half));
-        }
-        if self.pending.len() + self.group.len() > self.kernel.batch_bytes.min(USUAL_BATCH) {
-            self.commit()?;
-        }
-        if self.pending.is_empty() {
-            self.mark(libc::NFNL_MSG_BATCH_BEGIN);
-        }
-        self.pending.raw(self.group.as_bytes());
-        self.steps += steps.len();
-        Ok(())
     }
 }
 
@@ -251,8 +217,8 @@ fn note_chain(frame: &mut Frame, chain: &Attributes) -> Option<()> {
     Some(())
 }
 
-/// Many small changes are committed at this size, to bound memory here and in the kernel.
-const USUAL_BATCH: usize = 1 << 20;
+/// Each answer is a datagram, of up to 8 KiB of the socket's buffer.
+pub const LOOKUPS: usize = 16;
 /// One Service's change stays whole up to this size, if we may raise the socket's limit.
 const LARGEST_BATCH: usize = 16 << 20;
 const BATCH_FRAMING: usize = 64;

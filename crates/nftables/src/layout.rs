@@ -180,14 +180,19 @@ impl Layout<'_> {
     /// The rules that choose from a list: by affinity, else by its size class, else its first slot.
     fn choose(&mut self, key: Key, list: List) -> Vec<Rule> {
         let mut rules = vec![self.rule().key(key).dispatch(list.sticky_map())];
+        let mut lower_half = String::new();
         for class in (0..=MAX_BACKENDS.ilog2()).map(|power| 1 << power) {
-            // More than half of a class's slots are filled, so the last try always hits.
-            let counts = match class {
-                1 | 2 => vec![class],
-                _ => [vec![class; TRIES], vec![class / 2]].concat(),
-            };
             let name = key.chain(&format!("{}-{class}", list.name()));
-            self.add(&name, counts.iter().map(|&n| self.rule().pick(key, list, n)).collect());
+            // The kernel checks each new element against each rule that uses its map, so the
+            // tries share one rule.
+            let one_try = if class <= 2 { name.clone() } else { format!("{name}-try") };
+            self.add(&one_try, vec![self.rule().pick(key, list, class)]);
+            if class > 2 {
+                // More than half of a class's slots are filled, so the last try always hits.
+                let tries = [&one_try; TRIES].into_iter().chain([&lower_half]);
+                self.add(&name, tries.map(|chain| self.rule().jump(chain)).collect());
+            }
+            lower_half = one_try;
             let size = self.rule().key(key).load(Load::Number(list.offset() + class));
             rules.push(size.found_in(Set::Sizes, true).jump(&name));
         }

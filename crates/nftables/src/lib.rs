@@ -1,12 +1,23 @@
 //! The Linux data plane: routes to kernel elements, and conntrack clean-up.
 //!
-//! `layout` gives the fixed rules; `mirror`, `entry` and `affinity` plan the steps for a change;
-//! `kernel` reads and commits; `plane` joins them. `preview` plans as a sync does, and commits
-//! nothing.
+//! | Stage | Module | Here |
+//! |---|---|---|
+//! | Settings | `settings` | The node's choices, for one family |
+//! | Want | `layout`, `entry`, `affinity` | The fixed rules; a frontend's elements; a port's chain |
+//! | Observe | `observe`, `frame`, `census` | Chains and elements; `edits` and `audit` find drift |
+//! | Plan | `plan`, `step` | A step writes or deletes one element, rule, chain or set |
+//! | Apply | `apply` | As few commits as fit |
+//! | Drive | `plane` | [`DataPlane`] syncs once, then writes only changes |
+//! | Show | `preview` | What a sync would write, by frontend |
+//!
+//! Calls go through `kernel`, in the forms of `wire`. [`takeover`] and `conntrack` tend what lies
+//! outside our tables.
 #![cfg(target_os = "linux")]
 
 mod affinity;
+mod apply;
 mod audit;
+mod census;
 mod conntrack;
 mod edits;
 mod element;
@@ -16,12 +27,12 @@ mod frame;
 mod fuzz;
 mod kernel;
 mod layout;
-mod mirror;
+mod observe;
+mod plan;
 mod plane;
 mod preview;
 mod settings;
 mod step;
-mod survey;
 pub mod takeover;
 mod wire;
 
@@ -29,7 +40,7 @@ pub use conntrack::{Janitor, Swept, load_conntrack};
 pub use error::Error;
 #[doc(hidden)]
 pub use fuzz::fuzz;
+pub use observe::Standing;
 pub use plane::{DataPlane, Written};
 pub use preview::{Conduct, Preview, Shift};
 pub use settings::Settings;
-pub use survey::Standing;

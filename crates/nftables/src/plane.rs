@@ -6,17 +6,19 @@ use std::{
 };
 
 use kubelane_model::{Family, Frontend, ServiceRoutes, Update};
-use kubelane_netlink::Error as NetlinkError;
+use kubelane_netlink::{Error as NetlinkError, Traffic};
 use rustix::net::{AddressFamily, SocketType};
 
 use crate::{
     Error, Settings,
+    apply::{Batch, apply},
+    census::Uncounted,
     edits::Edits,
     kernel::Kernel,
     layout,
-    mirror::{Mirror, Sink},
+    observe::Observed,
+    plan::{Mirror, Sink},
     step::Step,
-    survey::Survey,
 };
 
 /// Acts on the network namespace that it was opened in. Every method blocks. One thread writes;
@@ -44,7 +46,12 @@ impl DataPlane {
         let has_ipv6 = rustix::net::socket(AddressFamily::INET6, SocketType::DGRAM, None).is_ok();
         Ok(Self {
             families: Family::ALL.into_iter().filter(|f| *f == Family::V4 || has_ipv6).collect(),
-            state: Mutex::new(State { kernel, edits, tables: [None, None] }),
+            state: Mutex::new(State {
+                kernel,
+                edits,
+                tables: [None, None],
+                uncounted: [Uncounted::Trust; 2],
+            }),
             reader: Mutex::new(Kernel::open().map_err(Error::opening)?),
         })
     }
@@ -70,7 +77,9 @@ impl DataPlane {
         state.tables[family as usize] = None;
         state.notice_others().map_err(Error::Read)?;
         state.edits.pause(&mut state.kernel).map_err(Error::Read)?;
-        let (mut table, mut written) = Table::sync(&mut state.kernel, settings, services)?;
+        let uncounted = std::mem::replace(&mut state.uncounted[family as usize], Uncounted::List);
+        let (mut table, mut written) =
+            Table::sync(&mut state.kernel, settings, services, uncounted)?;
         written.steps += table.bury(&mut state.kernel);
         state.tables[family as usize] = Some(table);
         Ok(written)
@@ -84,7 +93,7 @@ impl DataPlane {
         let mut table = state.tables[family as usize].take().ok_or(Error::OutOfStep { family })?;
         let stale = table.mirror.withdraw(updates.iter().filter_map(|u| u.old.as_deref()));
         let services = updates.iter().filter_map(|update| update.new.as_deref());
-        let mut batch = state.kernel.batch(family);
+        let mut batch = Batch::new(&mut state.kernel, family);
         let failed = |source| Error::writing(family, source);
         batch.take(&table.change_settings(settings)).map_err(failed)?;
         let udp_removed = table.mirror.settle(stale, services, &mut batch).map_err(failed)?;
@@ -111,13 +120,18 @@ impl DataPlane {
         Ok(damaged)
     }
 
+    /// What syncs, changes and inspections have sent to the kernel and read from it so far.
+    pub fn traffic(&self) -> Traffic {
+        self.lock().kernel.traffic()
+    }
+
     /// Deletes our tables, and returns the families that had one.
     pub fn remove(self) -> Result<Vec<Family>, Error> {
         let kernel = &mut self.lock().kernel;
         let mut removed = Vec::new();
         for &family in &self.families {
             if kernel.table(family).map_err(Error::Read)?.is_some() {
-                commit(kernel, family, &[vec![Step::DeleteTable]])
+                apply(kernel, family, &[vec![Step::DeleteTable]])
                     .map_err(|source| Error::writing(family, source))?;
                 removed.push(family);
             }
@@ -135,6 +149,8 @@ pub(crate) struct State {
     edits: Edits,
     /// None while the kernel's table is unknown.
     pub tables: [Option<Table>; 2],
+    /// A start trusts what the last run left, until the audit. A later sync is due to damage.
+    uncounted: [Uncounted; 2],
 }
 
 impl State {
@@ -169,21 +185,23 @@ impl Table {
         kernel: &mut Kernel,
         settings: &Settings,
         services: &[Arc<ServiceRoutes>],
+        uncounted: Uncounted,
     ) -> Result<(Self, Written), Error> {
         let family = settings.family;
         let failed = |source| Error::writing(family, source);
-        let mut survey = Survey::take(kernel, family).map_err(Error::Read)?;
-        let groups = survey.lay_out(settings);
-        let fixed = commit(kernel, family, &groups).map_err(|e| Error::laying_out(family, e))?;
+        let mut observed = Observed::take(kernel, family, uncounted).map_err(Error::Read)?;
+        let elements_unchecked = observed.unproven;
+        let groups = observed.lay_out(settings);
+        let fixed = apply(kernel, family, &groups).map_err(|e| Error::laying_out(family, e))?;
 
-        let mut batch = kernel.batch(family);
+        let mut batch = Batch::new(kernel, family);
         let services = services.iter().map(Arc::as_ref);
-        let (mirror, udp_removed) = survey.fill(services, &mut batch).map_err(failed)?;
+        let (mirror, udp_removed) = observed.fill(services, &mut batch).map_err(failed)?;
         let written = Written { steps: fixed + batch.finish().map_err(failed)?, udp_removed };
 
         let table = Self {
             mirror,
-            elements_unchecked: false,
+            elements_unchecked,
             settings: settings.clone(),
             handle: kernel.table(family).map_err(Error::Read)?.map(|table| table.handle),
             frame_unchecked: false,
@@ -235,7 +253,7 @@ impl Table {
         if steps.is_empty() || Instant::now() < self.next_burial {
             return 0;
         }
-        let outcome = commit(kernel, family, &[steps]);
+        let outcome = apply(kernel, family, &[steps]);
         if let Err(error) = &outcome {
             tracing::debug!(%family, %error, "cannot delete unused chains yet");
             self.next_burial = Instant::now() + BURIAL_PAUSE;
@@ -249,16 +267,6 @@ impl Table {
         self.mirror.retired_sets.clear();
         outcome.unwrap_or(0)
     }
-}
-
-fn commit(
-    kernel: &mut Kernel,
-    family: Family,
-    groups: &[Vec<Step>],
-) -> Result<usize, NetlinkError> {
-    let mut batch = kernel.batch(family);
-    groups.iter().try_for_each(|steps| batch.take(steps))?;
-    batch.finish()
 }
 
 const FRAME_CHECK_PAUSE: Duration = Duration::from_secs(1);

@@ -12,11 +12,12 @@ use kubelane_model::{Backend, Family, Frontend, ServiceRoutes};
 
 use crate::{
     DataPlane, Error, Settings,
+    census::Uncounted,
     element::{Element, List, Part, Single},
     layout,
-    mirror::{Contents, Mirror, Sink},
+    observe::{Observed, Standing},
+    plan::{Contents, Mirror, Sink},
     step::Step,
-    survey::{Standing, Survey},
     wire::set::Set,
 };
 
@@ -73,8 +74,9 @@ impl DataPlane {
         services: impl Iterator<Item = &'a ServiceRoutes>,
     ) -> Result<Preview, Error> {
         let mut reader = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
-        let survey = Survey::take(&mut reader, settings.family).map_err(Error::Read)?;
-        Ok(Preview::new(survey, settings, services))
+        let observed =
+            Observed::take(&mut reader, settings.family, Uncounted::List).map_err(Error::Read)?;
+        Ok(Preview::new(observed, settings, services))
     }
 
     /// The same for some Services, where the proxy's settings are unknown. What may be due to them,
@@ -100,20 +102,20 @@ impl DataPlane {
 
 impl Preview {
     fn new<'a>(
-        mut survey: Survey,
+        mut observed: Observed,
         settings: &Settings,
         services: impl Iterator<Item = &'a ServiceRoutes>,
     ) -> Self {
-        let (standing, foreign_elements) = (survey.standing, survey.litter.foreign.len());
-        let (before, misplaced) = (survey.contents.clone(), survey.litter.misplaced.clone());
-        let narrows_node_ports = narrows_node_ports(&survey, settings);
-        let loses_detector = loses_detector(&survey, settings);
-        let filled = survey.frame.chains.iter().filter(|(_, chain)| !chain.rules.is_empty());
+        let (standing, foreign_elements) = (observed.standing, observed.litter.foreign.len());
+        let (before, misplaced) = (observed.contents.clone(), observed.litter.misplaced.clone());
+        let narrows_node_ports = narrows_node_ports(&observed, settings);
+        let loses_detector = loses_detector(&observed, settings);
+        let filled = observed.frame.chains.iter().filter(|(_, chain)| !chain.rules.is_empty());
         let filled: BTreeSet<_> = filled.map(|(name, _)| name.clone()).collect();
 
         let (mut fixed, mut touched) = (Touched::default(), Touched::default());
-        let Ok(()) = fixed.take(&survey.lay_out(settings).concat());
-        let Ok((mirror, udp_removed)) = survey.fill(services, &mut touched);
+        let Ok(()) = fixed.take(&observed.lay_out(settings).concat());
+        let Ok((mirror, udp_removed)) = observed.fill(services, &mut touched);
 
         let mut extras: BTreeMap<Frontend, Vec<Part>> = BTreeMap::new();
         for element in misplaced {
@@ -236,11 +238,11 @@ fn unused(mirror: &Mirror, before: &Contents) -> Vec<String> {
 }
 
 /// The rule that recognises pods, if there is one, is the first of its chain.
-fn loses_detector(survey: &Survey, settings: &Settings) -> bool {
+fn loses_detector(observed: &Observed, settings: &Settings) -> bool {
     let wanted = layout::chains(settings).into_iter().find(|chain| chain.name == "address-split");
     wanted.is_some_and(|wanted| {
         let others = wanted.rules.len() - usize::from(settings.detector.is_some());
-        let held = survey.frame.chains.get(&*wanted.name).map(|held| &held.rules);
+        let held = observed.frame.chains.get(&*wanted.name).map(|held| &held.rules);
         held.is_some_and(|held| held.len() > others && !wanted.rules[0].matches(&held[0]))
     })
 }
@@ -252,9 +254,9 @@ fn shuts_out_outsiders(contents: &Contents) -> bool {
 }
 
 /// Only node-port addresses make these two chains differ from one set of settings to another.
-fn narrows_node_ports(survey: &Survey, settings: &Settings) -> bool {
+fn narrows_node_ports(observed: &Observed, settings: &Settings) -> bool {
     let loses_a_rule = |chain: &layout::Chain| {
-        let held = survey.frame.chains.get(&*chain.name).into_iter().flat_map(|held| &held.rules);
+        let held = observed.frame.chains.get(&*chain.name).into_iter().flat_map(|held| &held.rules);
         held.into_iter().any(|held| !chain.rules.iter().any(|rule| rule.matches(held)))
     };
     layout::chains(settings).iter().any(|chain| match &*chain.name {

@@ -97,8 +97,19 @@ pub fn encode(family: Family, steps: &[Step], writer: &mut Writer) {
 
 /// Writes the attributes of a message about one element.
 pub fn name_element(message: &mut Writer, element: &Stray) {
-    message.string(wire::SET_NAME, element.set.name()).nested(wire::SET_ELEMENTS, |list| {
-        list.nested(wire::LIST_ELEMENT, |item| _ = item.raw(&element.key));
+    name_elements(message, element.set, [element], |stray, item| _ = item.raw(&stray.key));
+}
+
+pub fn name_elements<T>(
+    message: &mut Writer,
+    set: Set,
+    elements: impl IntoIterator<Item = T>,
+    write: impl Fn(T, &mut Writer),
+) {
+    message.string(wire::SET_NAME, set.name()).nested(wire::SET_ELEMENTS, |list| {
+        for element in elements {
+            list.nested(wire::LIST_ELEMENT, |item| write(element, item));
+        }
     });
 }
 
@@ -129,11 +140,7 @@ impl Encoder<'_> {
         write: impl Fn(&Element, &mut Writer),
     ) {
         self.message(kind, flags, |message| {
-            message.string(wire::SET_NAME, set.name()).nested(wire::SET_ELEMENTS, |list| {
-                for element in run.iter().filter_map(Step::element) {
-                    list.nested(wire::LIST_ELEMENT, |item| write(element, item));
-                }
-            });
+            name_elements(message, set, run.iter().filter_map(Step::element), write);
         });
     }
 

@@ -1,4 +1,4 @@
-//! What is written, and how much of it.
+//! What is written.
 
 use kubelane_model::{
     Change, Event, Family, Name, Policy, Protocol, Service, ServicePort,
@@ -35,23 +35,6 @@ proptest! {
 }
 
 #[test]
-fn a_change_takes_the_same_steps_among_thousands_of_services() {
-    let steps = [1u16, 3000].map(|count| {
-        let make = |n: u16| {
-            service(&format!("s{n}"), &format!("10.96.{}.{}", n / 250, n % 250), Protocol::Tcp)
-        };
-        let all = (0..count).map(make).flat_map(|one| [backends(&one, 0..10), one.into()]);
-        let mut node = Node::start(all);
-        let changes = [1..10, 1..11, 1..18, 0..0].map(|numbers| backends(&make(0), numbers));
-        let steps = changes.map(|change| node.apply([change]));
-        assert_eq!(node.restart(), 0);
-        steps
-    });
-    // A move and a removal; an addition; seven and a new size class; everything.
-    assert_eq!(steps, [[2, 1, 9, 18]; 2]);
-}
-
-#[test]
 fn a_service_too_large_for_one_message_is_written_and_adopted() {
     let large = Service { affinity_seconds: Some(60), ..balancer(1, Policy::Local) };
     let mut node = Node::start([backends(&large, 0..2000), large.clone().into()]);
@@ -82,11 +65,36 @@ fn the_listing_loads_again_and_is_adopted_whatever_a_service_is_called() {
     let mut node = Node::start(slices.into_iter().chain([odd.into(), six.into()]));
     let wanted = node.ruleset();
 
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, format!("flush ruleset\n{}", node.nft("list ruleset"))).unwrap();
-    node.nft(&format!("-f {}", file.path().display()));
+    node.load(&format!("flush ruleset\n{}", node.nft("list ruleset")));
     node.restart();
     node.assert_same(&wanted, "the reload");
+}
+
+/// Earlier releases had each try as a rule of its size class's chain.
+#[test]
+fn a_table_without_chains_for_tries_is_taken_over_with_its_elements() {
+    let web = balancer(1, Policy::Local);
+    let mut node = Node::start([backends(&web, 0..40), web.into()]);
+    // Slots out of order, which a table made anew would not have.
+    node.apply([backends(&balancer(1, Policy::Local), 5..45)]);
+    let (wanted, elements) = (node.ruleset(), node.nft("list map ip kubelane backends"));
+    let mut listing = node.nft("list ruleset");
+    while let Some(end) = listing.find("-try {\n") {
+        let start = listing[..end].rfind("chain ").unwrap();
+        let chain: String =
+            listing.drain(start..end + listing[end..].find('}').unwrap() + 1).collect();
+        let (name, rule) = (chain.split(' ').nth(1).unwrap(), chain.lines().nth(1).unwrap());
+        let table_end = start + listing[start..].find("\n}").unwrap();
+        let rest =
+            listing[start..table_end].replace(&format!("jump {name}\n"), &format!("{rule}\n"));
+        listing.replace_range(start..table_end, &rest);
+    }
+    node.load(&format!("flush ruleset\n{listing}"));
+    assert!(!node.nft("list ruleset").contains("-try"));
+
+    node.restart();
+    node.assert_same(&wanted, "the upgrade");
+    assert_eq!(node.nft("list map ip kubelane backends"), elements);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod convergence;
+mod cost;
 mod node;
 mod repair;
 mod traffic;

@@ -54,6 +54,12 @@ impl Node {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    pub fn load(&self, script: &str) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, script).unwrap();
+        self.nft(&format!("-f {}", file.path().display()));
+    }
+
     /// The ruleset without its handles, slot order, affinity ids and entries made by packets.
     pub fn ruleset(&self) -> BTreeMap<String, Vec<String>> {
         let listing: Value = serde_json::from_str(&self.nft("-j list ruleset")).unwrap();

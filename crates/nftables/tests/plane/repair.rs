@@ -56,6 +56,8 @@ fn the_audit_undoes_edits_of_elements() {
         "delete element OURS backends { 10.96.0.1 . tcp . 80 . 0 } ; \
          add element OURS backends { 10.96.0.1 . tcp . 80 . 0 : 192.0.2.9 . 1 }",
         "add element OURS backends { 10.96.0.1 . tcp . 80 . 7 : 192.0.2.9 . 1 }",
+        "add element OURS backends { 192.0.2.9 . tcp . 1 . 0 : 192.0.2.9 . 1 }",
+        "add element OURS backends { * : 192.0.2.9 . 1 }",
         "add element OURS sizes { 10.96.0.1 . tcp . 80 . 1 }",
         "add element OURS frontends { 192.0.2.9 . udp . 1, 192.0.2.9 . icmp . 1 }",
         "add element OURS allowed { 203.0.113.1 . tcp . 80 . 172.16.0.3-172.16.0.9 }",

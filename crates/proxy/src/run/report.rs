@@ -1,6 +1,6 @@
 //! Tells operators and the owners of Services what a write changed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use kubelane_daemon::logs::chain;
 use kubelane_model::{Backend, Checkout, Name, ServiceRoutes, Update};
@@ -28,8 +28,8 @@ pub fn log_changes(updates: &[Update]) {
         let Some(service) = name(update) else { continue };
         let [old, new] = [&update.old, &update.new].map(|routes| backends(routes.as_deref()));
         let frontends = update.new.as_ref().map_or(0, |new| new.routes().count());
-        let (backends, added, removed) =
-            (new.len(), new.difference(&old).count(), old.difference(&new).count());
+        let kept = new.iter().filter(|backend| old.binary_search(backend).is_ok()).count();
+        let (backends, added, removed) = (new.len(), new.len() - kept, old.len() - kept);
         match update {
             Update { old: None, .. } => info!(%service, frontends, backends, "Service added"),
             Update { new: None, .. } => info!(%service, "Service removed"),
@@ -78,9 +78,14 @@ fn name(update: &Update) -> Option<&Name> {
     update.new.as_ref().or(update.old.as_ref()).map(|routes| &routes.name)
 }
 
-fn backends(routes: Option<&ServiceRoutes>) -> BTreeSet<&Backend> {
+/// Sorted and distinct.
+fn backends(routes: Option<&ServiceRoutes>) -> Vec<Backend> {
     let ports = routes.into_iter().flat_map(|routes| &routes.ports);
-    ports.flat_map(|port| port.cluster.backends.iter().chain(&*port.local.backends)).collect()
+    let sets = ports.flat_map(|port| [&port.cluster, &port.local]);
+    let mut all: Vec<_> = sets.flat_map(|set| set.backends.iter().copied()).collect();
+    all.sort();
+    all.dedup();
+    all
 }
 
 /// The reason of the Events.

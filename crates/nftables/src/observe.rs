@@ -8,21 +8,24 @@ use kubelane_netlink::Error as NetlinkError;
 
 use crate::{
     Settings,
-    element::{Element, Single, Stray},
+    census::{Census, Litter, Uncounted},
+    element::{Single, Stray},
     frame::Frame,
     kernel::Kernel,
-    mirror::{Contents, Mirror, Sink},
+    plan::{Contents, Mirror, Sink},
     step::Step,
     wire::set::Set,
 };
 
-pub struct Survey {
+pub struct Observed {
     pub family: Family,
     pub standing: Standing,
     /// Less the intact affinity chains, which are among the contents.
     pub frame: Frame,
     pub contents: Contents,
     pub litter: Litter,
+    /// There may be elements that were not seen.
+    pub unproven: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,16 +38,12 @@ pub enum Standing {
     InForce,
 }
 
-/// The elements that must go, whatever is wanted.
-#[derive(Default)]
-pub struct Litter {
-    pub foreign: Vec<Stray>,
-    /// Such as we write, but out of place: a slot behind a gap.
-    pub misplaced: Vec<Element>,
-}
-
-impl Survey {
-    pub fn take(kernel: &mut Kernel, family: Family) -> Result<Self, NetlinkError> {
+impl Observed {
+    pub fn take(
+        kernel: &mut Kernel,
+        family: Family,
+        uncounted: Uncounted,
+    ) -> Result<Self, NetlinkError> {
         let mut frame = kernel.frame(family)?;
         let standing = match frame.table {
             None => Standing::Absent,
@@ -55,10 +54,12 @@ impl Survey {
         if standing == Standing::Unfit {
             frame = Frame::default();
         }
-        let present = Set::written().filter(|set| frame.sets.contains_key(set.name()));
-        let (mut contents, litter) = kernel.contents(family, present)?;
+        let present: Vec<_> =
+            Set::written().filter(|s| frame.sets.contains_key(s.name())).collect();
+        let Census { mut contents, litter, unproven } =
+            Census::take(kernel, family, &present, uncounted)?;
         contents.sticky = frame.take_sticky(family);
-        Ok(Self { family, standing, frame, contents, litter })
+        Ok(Self { family, standing, frame, contents, litter, unproven })
     }
 
     /// The steps for the table, its sets and its fixed chains. Each list belongs in one commit.
@@ -82,6 +83,8 @@ impl Survey {
     ) -> Result<(Mirror, Vec<Frontend>), S::Error> {
         let Self { family, frame, contents: mut stale, litter, .. } = self;
         let mut mirror = Mirror::new(family, RandomState::new().hash_one(()) as u32);
+        // Growing would hold two copies of the table for a moment.
+        mirror.contents.entries.reserve(stale.entries.len());
         mirror.retired_chains = frame.chains.into_keys().collect();
         mirror.retired_sets = frame.sets.into_keys().collect();
         let strays = litter.foreign.into_iter().chain(litter.misplaced.iter().map(Stray::from));

@@ -23,6 +23,11 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.entries.values().map(Entry::len).sum::<usize>() + self.singles.len()
+    }
+
     pub fn holds(&self, element: &Element) -> bool {
         match element {
             Element::Of(frontend, part) => {

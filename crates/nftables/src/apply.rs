@@ -1,0 +1,86 @@
+//! Commits steps to the kernel.
+
+use kubelane_model::Family;
+use kubelane_netlink::{Error, Writer};
+
+use crate::{
+    kernel::Kernel,
+    plan::Sink,
+    step::{self, Step},
+};
+
+/// Keeps each list of steps in one commit where it fits, and returns how many steps there were.
+pub fn apply(kernel: &mut Kernel, family: Family, groups: &[Vec<Step>]) -> Result<usize, Error> {
+    let mut batch = Batch::new(kernel, family);
+    groups.iter().try_for_each(|steps| batch.take(steps))?;
+    batch.finish()
+}
+
+/// Gathers steps into as few commits as fit.
+pub struct Batch<'a> {
+    kernel: &'a mut Kernel,
+    family: Family,
+    pending: Writer,
+    group: Writer,
+    steps: usize,
+}
+
+impl<'a> Batch<'a> {
+    pub fn new(kernel: &'a mut Kernel, family: Family) -> Self {
+        Self { kernel, family, pending: Writer::new(), group: Writer::new(), steps: 0 }
+    }
+
+    /// Commits the rest, and returns how many steps there were in all.
+    pub fn finish(mut self) -> Result<usize, Error> {
+        self.commit().map(|()| self.steps)
+    }
+
+    fn commit(&mut self) -> Result<(), Error> {
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        self.mark(libc::NFNL_MSG_BATCH_END);
+        self.kernel.commit(&self.pending)?;
+        self.pending.clear();
+        Ok(())
+    }
+
+    fn mark(&mut self, kind: i32) {
+        self.pending.message(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8], |_| {});
+    }
+}
+
+impl Sink for Batch<'_> {
+    type Error = Error;
+
+    fn take(&mut self, steps: &[Step]) -> Result<(), Error> {
+        if steps.is_empty() {
+            return Ok(());
+        }
+        if let Some(at) = steps.iter().position(|step| matches!(step, Step::Commit)) {
+            self.take(&steps[..at])?;
+            self.commit()?;
+            return self.take(&steps[at + 1..]);
+        }
+        self.group.clear();
+        step::encode(self.family, steps, &mut self.group);
+        if self.group.overflowed() {
+            return Err(Error::Oversized);
+        }
+        if self.group.len() > self.kernel.batch_bytes && steps.len() > 1 {
+            return steps.chunks(steps.len().div_ceil(2)).try_for_each(|half| self.take(half));
+        }
+        if self.pending.len() + self.group.len() > self.kernel.batch_bytes.min(USUAL_BATCH) {
+            self.commit()?;
+        }
+        if self.pending.is_empty() {
+            self.mark(libc::NFNL_MSG_BATCH_BEGIN);
+        }
+        self.pending.raw(self.group.as_bytes());
+        self.steps += steps.len();
+        Ok(())
+    }
+}
+
+/// Many small changes are committed at this size, to bound memory here and in the kernel.
+const USUAL_BATCH: usize = 256 << 10;

@@ -1,0 +1,113 @@
+//! What makes the proxy fast and small, pinned by counting. The benchmark does the timing.
+
+use allocation_counter::measure;
+use kubelane_model::{
+    Endpoint, Event,
+    Family::V4,
+    Protocol, Service,
+    samples::{self, ready},
+};
+
+use crate::node::Node;
+
+#[test]
+fn a_change_takes_the_same_steps_among_thousands_of_services() {
+    let steps = [1, SERVICES].map(|count| {
+        let mut node = Node::start(cluster(count, 10));
+        let changes = [1..10, 1..11, 1..18, 0..0].map(|numbers| backends(0, numbers));
+        let steps = changes.map(|change| node.apply([change]));
+        assert_eq!(node.restart(), 0);
+        steps
+    });
+    // A move and a removal; an addition; seven and a new size class; everything.
+    assert_eq!(steps, [[2, 1, 9, 18]; 2]);
+}
+
+#[test]
+fn replacing_a_backend_is_one_write_and_a_few_allocations_whatever_the_cluster() {
+    let costs = [1, SERVICES].map(|count| {
+        let mut node = Node::start(cluster(count, 10));
+        let (before, change) = (node.plane.traffic(), backends(0, 1..11));
+        let allocations = measure(|| assert_eq!(node.apply([change]), 1)).count_total;
+        let after = node.plane.traffic();
+        (after.writes - before.writes, after.messages_sent - before.messages_sent, allocations)
+    });
+    assert_eq!(costs[0], costs[1]);
+    // The start of a batch, a removal, an addition, the end. Nothing is read.
+    assert_eq!((costs[0].0, costs[0].1), (1, 4));
+    assert!(costs[0].2 <= 60, "{} allocations", costs[0].2);
+}
+
+#[test]
+fn a_change_to_a_large_service_allocates_nothing_for_each_backend() {
+    let allocations = [100, 5000].map(|count| {
+        let mut node = Node::start(cluster(1, count));
+        let change = backends(0, 1..count + 1);
+        measure(|| assert_eq!(node.apply([change]), 1)).count_total
+    });
+    assert!(allocations[1] <= allocations[0] + 20, "{allocations:?}");
+}
+
+#[test]
+fn a_service_and_each_of_its_backends_take_few_bytes() {
+    let bytes = |each| {
+        let mut node = Node::start([]);
+        let mut load = || cluster(SERVICES, each).for_each(|event| _ = node.tracker.apply(event));
+        let held = measure(&mut load).bytes_current + measure(|| _ = node.apply([])).bytes_current;
+        held / i64::from(SERVICES)
+    };
+    let (few, many) = (bytes(10), bytes(30));
+    assert!(few <= 1400, "{few} bytes for a Service of 10 backends");
+    assert!(many - few <= 20 * 32, "{} bytes for 20 more backends", many - few);
+}
+
+#[test]
+fn a_start_writes_in_bulk_and_a_restart_does_not_list_the_backends() {
+    let dump_parts = [2, 40].map(|each| {
+        let mut node = Node::start(cluster(SERVICES, each));
+        let writes = node.plane.traffic().writes;
+        assert!(writes < 100, "{writes} writes");
+        assert_eq!(node.restart(), 0);
+        node.plane.traffic().dump_parts
+    });
+    assert_eq!(dump_parts[0], dump_parts[1]);
+}
+
+#[test]
+fn an_idle_proxy_reads_no_rule_and_no_element_while_others_write_their_own_tables() {
+    let node = Node::start(cluster(10, 10));
+    let look = || {
+        let before = node.plane.traffic();
+        assert_eq!(node.plane.inspect().unwrap(), []);
+        assert!(!node.plane.audit(V4).unwrap());
+        let after = node.plane.traffic();
+        (after.writes - before.writes, after.dump_parts - before.dump_parts)
+    };
+    look();
+    node.nft("add table ip theirs");
+    // Whether each table is still there.
+    assert_eq!(look(), (node.plane.families().len(), 0));
+}
+
+/// The kernel checks each new element against each of them.
+#[test]
+fn few_rules_use_the_map_of_backends() {
+    let rules = Node::start([]).nft("list table ip kubelane").matches("@backends").count();
+    assert!((1..=80).contains(&rules), "{rules}");
+}
+
+fn cluster(services: u32, each: u32) -> impl Iterator<Item = Event> {
+    (0..services).flat_map(move |number| [service(number).into(), backends(number, 0..each)])
+}
+
+fn service(number: u32) -> Service {
+    let ip = format!("10.96.{}.{}", number / 250, number % 250);
+    samples::service(&format!("s{number}"), &ip, Protocol::Tcp)
+}
+
+fn backends(of: u32, numbers: std::ops::Range<u32>) -> Event {
+    let at = |n: u32| Endpoint { ip: (0x0af4_0001 + n).to_be_bytes().into(), ..ready("::") };
+    samples::slice(&service(of), numbers.map(at)).into()
+}
+
+const SERVICES: u32 = 3000;
