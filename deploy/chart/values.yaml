@@ -16,14 +16,8 @@ apiServer:
   host: ""
   port: 6443
 
-# What is known of kube-proxy.
-kubeProxy:
-  # kubeadm's, with the keys config.conf and kubeconfig.conf. It must be in the release's namespace.
-  configMap: kube-proxy
-  # Selects its pods in kube-system. The scheduler keeps them and ours off each other's nodes.
-  # [] turns that off.
-  podSelector:
-    - {key: k8s-app, operator: In, values: [kube-proxy, kube-proxy-windows]}
+# It has the keys config.conf and kubeconfig.conf, and must be in the release's namespace.
+kubeadmConfigMap: kube-proxy
 
 # The node label kubelane.io/proxy says who serves a node: kubelane, kube-proxy or cleanup.
 #   labelled: the proxies run only where it is "kubelane", so installing changes no node.
@@ -129,6 +123,7 @@ controller:
   extraEnv: []
   extraVolumes: []
   extraVolumeMounts: []
+  # For 100 load balancers among 2,000 Services, and 1,000 nodes.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
   podSecurityContext:
@@ -153,11 +148,11 @@ controller:
   serviceAccountAnnotations: {}
 
 # For leaving: removes what the proxy wrote from nodes labelled kubelane.io/proxy=cleanup, once the
-# proxy's pod has gone. A pod is ready when its node is clean.
+# proxy's pod has gone. A pod is ready when its node is clean. Turn it off before a node comes back.
 cleanup:
   linux: false
-  # Removes every load balancer of windows.networkName. kube-proxy adopts them, so going back to it
-  # needs no clean-up.
+  # Removes every load balancer of windows.networkName. kube-proxy replaces them when it starts, so
+  # going back to it needs no clean-up.
   windows: false
   # Keeps a Linux pod up afterwards. Every node has such an image already.
   pauseImage: registry.k8s.io/pause:3.10

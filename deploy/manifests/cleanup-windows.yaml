@@ -63,9 +63,7 @@ spec:
                 matchExpressions:
                   - key: k8s-app
                     operator: In
-                    values:
-                    - kube-proxy
-                    - kube-proxy-windows
+                    values: [kube-proxy, kube-proxy-windows]
       initContainers:
         - name: cleanup
           image: kubelane:0.1.0-windows
@@ -81,5 +79,5 @@ spec:
         - name: done
           image: kubelane:0.1.0-windows
           imagePullPolicy: IfNotPresent
-          command: [powershell.exe, -NoProfile, -NonInteractive, -Command]
+          command: ['C:\Windows\System32\WindowsPowerShell\v1.0\powershell.exe', -NoProfile, -NonInteractive, -Command]
           args: ["while ($true) { Start-Sleep -Seconds 3600 }"]

@@ -1,4 +1,5 @@
 # The proxy, on every Linux node, in place of proxy-linux.yaml. It reads kubeadm's ConfigMap.
+# kube-proxy must run on none of them.
 # Generated from the chart by deploy/render.
 apiVersion: v1
 kind: ServiceAccount
@@ -89,18 +90,6 @@ spec:
                   - key: kubelane.io/proxy
                     operator: NotIn
                     values: [kube-proxy, cleanup]
-        # Two proxies on a node would undo each other's work, so each waits until the other has gone.
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              namespaces: [kube-system]
-              labelSelector:
-                matchExpressions:
-                  - key: k8s-app
-                    operator: In
-                    values:
-                    - kube-proxy
-                    - kube-proxy-windows
       containers:
         - name: proxy
           image: kubelane:0.1.0

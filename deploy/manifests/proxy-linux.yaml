@@ -89,18 +89,6 @@ spec:
                   - key: kubelane.io/proxy
                     operator: In
                     values: [kubelane]
-        # Two proxies on a node would undo each other's work, so each waits until the other has gone.
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              namespaces: [kube-system]
-              labelSelector:
-                matchExpressions:
-                  - key: k8s-app
-                    operator: In
-                    values:
-                    - kube-proxy
-                    - kube-proxy-windows
       containers:
         - name: proxy
           image: kubelane:0.1.0

@@ -95,18 +95,6 @@ spec:
                   - key: kubelane.io/proxy
                     operator: In
                     values: [kubelane]
-        # Two proxies on a node would undo each other's work, so each waits until the other has gone.
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              namespaces: [kube-system]
-              labelSelector:
-                matchExpressions:
-                  - key: k8s-app
-                    operator: In
-                    values:
-                    - kube-proxy
-                    - kube-proxy-windows
       containers:
         - name: proxy
           image: kubelane:0.1.0-windows
@@ -116,6 +104,7 @@ spec:
             - proxy
             - --network-name=cbr0
             - --hostname-override=$(NODE_NAME)
+            - --bind-address-hard-fail
             - --healthz-bind-address=0.0.0.0:10256
             - --metrics-bind-address=127.0.0.1:10249
             - --kubeconfig=/var/lib/kube-proxy/kubeconfig.conf

@@ -1,7 +1,6 @@
 # A cluster that never had kube-proxy.
 apiServer: {host: api.example.com, port: 443}
 nodes: all
-kubeProxy: {podSelector: []}
 proxy:
   config:
     clusterCIDR: 10.244.0.0/16

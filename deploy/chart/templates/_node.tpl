@@ -59,25 +59,15 @@ nodeAffinity:
             values: [{{ join ", " (rest .) }}]
 {{- end }}
 
-{{- define "kubelane.kubeProxyPods" -}}
-- topologyKey: kubernetes.io/hostname
-  namespaces: [kube-system]
-  labelSelector:
-    matchExpressions:
-      {{- toYaml . | nindent 6 }}
-{{- end }}
-
+{{/*
+No anti-affinity to kube-proxy's pods. It would hold those back too, and the scheduler does not
+retry them when ours goes, so a node that is handed back would have no proxy for minutes.
+*/}}
 {{- define "kubelane.proxyAffinity" -}}
 {{- if eq .Values.nodes "all" }}
 {{- include "kubelane.nodeAffinity" (list "NotIn" "kube-proxy" "cleanup") }}
 {{- else }}
 {{- include "kubelane.nodeAffinity" (list "In" "kubelane") }}
-{{- end }}
-{{- with .Values.kubeProxy.podSelector }}
-# Two proxies on a node would undo each other's work, so each waits until the other has gone.
-podAntiAffinity:
-  requiredDuringSchedulingIgnoredDuringExecution:
-    {{- include "kubelane.kubeProxyPods" . | nindent 4 }}
 {{- end }}
 {{- end }}
 
@@ -143,6 +133,8 @@ readinessProbe:
 {{- $config := dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration" "mode" "nftables" }}
 {{- $_ := set $config "healthzBindAddress" (printf "0.0.0.0:%d" (int $proxy.healthPort)) }}
 {{- $_ := set $config "metricsBindAddress" (printf "%s:%d" (include "kubelane.metricsHost" .) (int $proxy.metricsPort)) }}
+{{- /* While kube-proxy holds the ports, the proxy exits before it has written anything. */}}
+{{- $_ := set $config "bindAddressHardFail" true }}
 {{- /* What the kubelet gives a node-critical pod. A lower score would take SYS_RESOURCE. */}}
 {{- $_ := set $config "oomScoreAdj" -997 }}
 {{- if not $proxy.setSysctls }}
@@ -166,6 +158,11 @@ image: {{ $image.repository }}:{{ $image.windowsTag | default (printf "%s-window
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
+{{/* The node's own, which is not on the image's PATH. */}}
+{{- define "kubelane.powerShell" -}}
+command: ['C:\Windows\System32\WindowsPowerShell\v1.0\powershell.exe', -NoProfile, -NonInteractive, -Command]
+{{- end }}
+
 {{/* Takes the root context and the flags of `kubelane.exe proxy`. */}}
 {{- define "kubelane.windowsCommand" -}}
 {{- $windows := (first .).Values.windows }}
@@ -176,7 +173,7 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- range $args }}
 {{- $words = append $words (replace "'" "''" . | squote) }}
 {{- end -}}
-command: [powershell.exe, -NoProfile, -NonInteractive, -Command]
+{{ include "kubelane.powerShell" . }}
 args:
   - |
     $ErrorActionPreference = 'Stop'

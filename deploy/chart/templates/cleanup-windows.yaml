@@ -16,10 +16,14 @@ spec:
       {{- include "kubelane.placement" (list . .Values.windows "windows") | nindent 6 }}
       affinity:
         {{- include "kubelane.cleanupAffinity" (list . "proxy-windows") | nindent 8 }}
-            {{- with .Values.kubeProxy.podSelector }}
             # HNS does not tell whose a load balancer is, so kube-proxy's would go too.
-            {{- include "kubelane.kubeProxyPods" . | nindent 12 }}
-            {{- end }}
+            - topologyKey: kubernetes.io/hostname
+              namespaces: [kube-system]
+              labelSelector:
+                matchExpressions:
+                  - key: k8s-app
+                    operator: In
+                    values: [kube-proxy, kube-proxy-windows]
       initContainers:
         - name: cleanup
           {{- include "kubelane.windowsImage" . | nindent 10 }}
@@ -29,6 +33,6 @@ spec:
         # A DaemonSet restarts a container that exits. This PowerShell is the node's own.
         - name: done
           {{- include "kubelane.windowsImage" . | nindent 10 }}
-          command: [powershell.exe, -NoProfile, -NonInteractive, -Command]
+          {{- include "kubelane.powerShell" . | nindent 10 }}
           args: ["while ($true) { Start-Sleep -Seconds 3600 }"]
 {{- end }}

@@ -1,6 +1,7 @@
 {{- if .Values.windows.enabled }}
 {{- $windows := .Values.windows }}
-{{- $flags := list "--hostname-override=$(NODE_NAME)" }}
+{{- /* While kube-proxy holds the ports, the proxy exits before it has written anything. */}}
+{{- $flags := list "--hostname-override=$(NODE_NAME)" "--bind-address-hard-fail" }}
 {{- $flags = append $flags (printf "--healthz-bind-address=0.0.0.0:%d" (int $windows.healthPort)) }}
 {{- $flags = append $flags (printf "--metrics-bind-address=%s:%d" (include "kubelane.metricsHost" .) (int $windows.metricsPort)) }}
 {{- if not .Values.apiServer.host }}
@@ -42,6 +43,6 @@ spec:
       volumes:
         - name: config
           configMap:
-            name: {{ .Values.kubeProxy.configMap }}
+            name: {{ .Values.kubeadmConfigMap }}
       {{- end }}
 {{- end }}

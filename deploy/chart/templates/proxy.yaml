@@ -85,7 +85,7 @@ spec:
       volumes:
         - name: config
           configMap:
-            name: {{ ternary (include "kubelane.name" (list . "proxy")) .Values.kubeProxy.configMap $ownConfig }}
+            name: {{ ternary (include "kubelane.name" (list . "proxy")) .Values.kubeadmConfigMap $ownConfig }}
         - name: xtables-lock
           hostPath:
             path: /run/xtables.lock
