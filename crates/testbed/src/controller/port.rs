@@ -15,7 +15,11 @@ impl SecurePort {
     /// Picks a port that no other controller of this process has.
     pub fn new(namespace: &Namespace) -> Self {
         static NEXT: AtomicU16 = AtomicU16::new(21000);
-        Self { namespace: namespace.clone(), number: NEXT.fetch_add(1, Ordering::Relaxed) }
+        Self::at(namespace, NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    pub fn at(namespace: &Namespace, number: u16) -> Self {
+        Self { namespace: namespace.clone(), number }
     }
 
     pub fn flags(&self) -> [String; 2] {
