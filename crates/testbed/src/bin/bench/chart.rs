@@ -9,7 +9,9 @@ pub fn svg(all: &[Series]) -> String {
     let (mut body, mut y) = (String::new(), 0);
     for series in all {
         let [cluster, machine] = series.setting();
-        body += &text(0, y + 20, "title", &cluster);
+        let compares = matches!(&series.runs[..], [run] if !run.peers.is_empty());
+        let against = if compares { ", against kube-proxy's modes" } else { "" };
+        body += &text(0, y + 20, "title", &(cluster + against));
         body += &text(0, y + 38, "small", &machine);
         y += 52;
         for row in panels(series).chunks(2) {
@@ -82,9 +84,8 @@ impl Panel {
             // The smallest bar must still be seen.
             let length = figure.map_or(0, |f| ((f / largest * LONGEST_BAR).round() as u32).max(1));
             svg += &text(left - 8, top + 11, "end", name);
-            svg += &format!(
-                "<rect class=\"{class}\" x=\"{left}\" y=\"{top}\" width=\"{length}\" height=\"14\"/>\n"
-            );
+            let place = format!(r#"x="{left}" y="{top}" width="{length}" height="14""#);
+            svg += &format!("<rect class=\"{class}\" {place}/>\n");
             svg += &text(left + length + 6, top + 11, "figure", &measure.unit.show(*figure));
         }
         svg

@@ -30,6 +30,8 @@ pub struct Flows<'a> {
 impl<'a> Flows<'a> {
     pub fn new(stage: &'a Stage) -> Result<Self> {
         let node = &stage.cluster.node1;
+        // Ended connections would count as flows.
+        kernel::forget_flows(node)?;
         node.namespace.set_sysctl("net.netfilter.nf_conntrack_udp_timeout", "86400")?;
         stage.probe.client.namespace.add_local_range(IpNet::new(SENDERS.into(), 24)?)?;
         let wanted = match kernel::conntrack(node, "max")? {
@@ -57,10 +59,6 @@ impl<'a> Flows<'a> {
     /// changes to another Service, and adds those to `beside`.
     pub fn roll(&mut self, proxy: &Proxy, beside: &mut Vec<f64>) -> Result<f64> {
         let stage = self.stage;
-        if self.opened == 0 {
-            // Ended connections would count as flows.
-            kernel::forget_flows(&stage.cluster.node1)?;
-        }
         let mut app = stage.app(stage.timed);
         self.fill(app.frontend())?;
         let doomed = backend(stage, app.oldest())?;

@@ -1,5 +1,7 @@
-//! A stand-in for the API server, for clusters too large for the real one. It serves protobuf lists
-//! and watches from bytes encoded beforehand. Selectors are ignored: it holds only what they select.
+//! A stand-in for the API server, for clusters too large for the real one.
+//!
+//! It serves protobuf lists and watches from bytes encoded beforehand. It ignores selectors, and
+//! holds only what a proxy's would select.
 
 mod collection;
 mod objects;

@@ -97,7 +97,7 @@ impl Series {
             &self.runs[0];
         let cluster = match self.runs.len() {
             1 => format!("{} Services", grouped((*services).into())),
-            _ if self.differs_in_size() => "By the number of Services".into(),
+            _ if self.differs_in_size() => "Growth with the number of Services, each".into(),
             _ => format!("By shape, on top of {} Services", grouped((*services).into())),
         };
         let server = if self.runs[0].recorded { ", recorded API server" } else { "" };

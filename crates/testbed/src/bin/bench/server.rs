@@ -1,13 +1,13 @@
 //! Where the workload is written: to the real API server, or to its stand-in.
 
-use std::thread;
+use std::{thread, time::Instant};
 
 use anyhow::Result;
 use kubelane_testbed::{Api, ApiServer, Cluster, Endpoint, Family::V4, Port, Service, Slice, json};
 
 use crate::{
     recorded::Recorded,
-    workload::{AFFINITY_SECONDS, App, FIRST_NUMBER, PORT, Shape},
+    workload::{AFFINITY_SECONDS, App, FIRST_NUMBER, Shape},
 };
 
 pub enum Server {
@@ -46,28 +46,36 @@ impl Server {
         }
     }
 
-    /// Runs `watch` without waiting for the write's reply, which its effect may precede.
-    pub fn write_and<T>(&self, app: &App, watch: impl FnOnce() -> T) -> T {
-        thread::scope(|scope| {
-            match self {
-                Self::Real(_) => _ = scope.spawn(|| self.write(app)),
-                Self::Recorded(recorded) => recorded.write(app),
+    /// Tells `watch` when the write began, and does not make it wait for the reply, which the
+    /// write's effect may precede.
+    pub fn write_and<T>(&self, app: &App, watch: impl FnOnce(Instant) -> T) -> T {
+        match self {
+            Self::Real(api) => {
+                let (slice, start) = (slice(app), Instant::now());
+                thread::scope(|scope| {
+                    scope.spawn(|| api.apply(&slice));
+                    watch(start)
+                })
             }
-            watch()
-        })
+            Self::Recorded(recorded) => {
+                let start = Instant::now();
+                recorded.write(app);
+                watch(start)
+            }
+        }
     }
 }
 
 fn service(app: &App) -> Service {
     let number = (FIRST_NUMBER + app.number).try_into().expect("the options bound the size");
-    let ports = app.protocols().iter().map(|protocol| Port::new(*protocol, PORT));
-    let service = Service::new(&app.name(), number).ports(ports.clone());
+    let service = Service::new(&app.name(), number).ports(app.ports());
     match app.shape {
         Shape::DualStack => service,
         Shape::Affinity => service.only(V4).affinity(AFFINITY_SECONDS),
         Shape::Local => {
-            let port = |p: Port| json!({"name": p.name, "port": PORT, "nodePort": app.node_port()});
-            let ports: Vec<_> = ports.map(port).collect();
+            let port =
+                |p: Port| json!({"name": p.name, "port": p.port, "nodePort": app.node_port()});
+            let ports: Vec<_> = app.ports().into_iter().map(port).collect();
             service.only(V4).node_port().external_local().with("/spec/ports", ports)
         }
         Shape::Even | Shape::Large | Shape::Udp => service.only(V4),

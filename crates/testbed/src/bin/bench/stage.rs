@@ -80,21 +80,21 @@ impl Stage {
     pub fn change(&self, proxy: &Proxy, index: usize) -> Result<f64> {
         let mut app = self.app(index);
         app.replace_all();
-        let (app, start) = (&*app, Instant::now());
-        Ok(self.server.write_and(app, || self.answer(proxy, app, start))?.after.as_secs_f64())
+        let app = &*app;
+        Ok(self.server.write_and(app, |start| self.answer(proxy, app, start))?.after.as_secs_f64())
     }
 
     /// Tries until one of the slice's present backends answers.
     pub fn answer(&self, proxy: &Proxy, app: &App, start: Instant) -> Result<Answer> {
-        let (mut waited, slices) = (false, app.shape.slices());
+        let (mut waited, odds) = (false, app.odds());
         loop {
             // Where a Service has many slices, most connections rightly go to another.
-            for _ in 0..slices {
+            for _ in 0..odds {
                 let reached = self.probe.reach(app).context("cannot probe")?;
                 let after = start.elapsed();
                 if reached.is_some_and(|backend| app.has_backend(backend)) {
                     return Ok(Answer { after, waited });
-                } else if reached.is_none() || slices == 1 {
+                } else if reached.is_none() || odds == 1 {
                     waited = true;
                     break;
                 }

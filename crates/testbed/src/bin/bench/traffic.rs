@@ -1,6 +1,6 @@
 //! How fast new connections are made: through a Service, past the proxy, and with no proxy.
 //!
-//! The three take turns in rounds of a few milliseconds, so that the machine's moods touch all alike.
+//! The three take turns in short rounds, so that whatever disturbs the machine touches all alike.
 
 use std::{
     io::ErrorKind,
@@ -89,6 +89,8 @@ impl<'a> Lane<'a> {
 
     fn round(&mut self) -> Result<()> {
         move_to(&self.probe.client)?;
+        // The first pays for what the other lanes pushed out of the caches.
+        self.connect()?;
         self.handshakes.reserve(ROUND);
         let start = Instant::now();
         for _ in 0..ROUND {
@@ -130,7 +132,8 @@ fn margin(samples: &[f64]) -> Option<f64> {
     (medians.len() > 1).then(|| 2.0 * (squares / (count - 1.0) / count).sqrt())
 }
 
-const ROUND: usize = 200;
+/// Far shorter than a time slice, so that few rounds are interrupted.
+const ROUND: usize = 10;
 /// Long enough for one SYN to be sent again.
 const LOST: Duration = Duration::from_secs(2);
 

@@ -43,7 +43,7 @@ pub fn run(stage: &Stage, contender: &Contender, column: &mut Column) -> Result<
     });
     kernel::forget_flows(&cluster.node1)?;
     if outcome.is_ok() && run.steps.contains(&Step::Kernel) {
-        column.set(KERNEL_MEMORY, kernel::memory_freed_by(|| contender.clear(cluster))? as f64);
+        column.set(KERNEL_MEMORY, kernel::memory_freed_by(|| contender.clear(cluster))?);
     } else {
         contender.clear(cluster)?;
     }
@@ -300,7 +300,7 @@ mod tests {
         assert_eq!(outcome.unwrap_err().to_string(), "no backend of app-0 answered in 100ms");
     }
 
-    /// Its client shares nothing with ours, so this shows that the stand-in speaks the real protocol.
+    /// Its client shares nothing with ours, so this shows that the protocol is the real one.
     #[test]
     fn kube_proxy_lists_and_watches_the_stand_in() {
         let stage = stage(Shape::DualStack, true, &[Step::Churn, Step::Restart]);

@@ -8,8 +8,8 @@ use std::{
 use anyhow::{Result, ensure};
 use kubelane_testbed::{
     Family::{self, V4, V6},
-    Pair,
-    Protocol::{self, Tcp, Udp},
+    Pair, Port,
+    Protocol::{Tcp, Udp},
 };
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ pub enum Shape {
     /// IPv4 Services of type ClusterIP, with one TCP port and equally many backends.
     #[default]
     Even,
-    /// Also a Service with 5,000 backends, in 50 slices.
+    /// Also a Service with 5,000 more backends, in 50 more slices.
     Large,
     /// Also 1,000 Services with affinity.
     Affinity,
@@ -42,11 +42,6 @@ impl Shape {
             Self::Udp => "udp",
         }
     }
-
-    /// How many slices of one family a Service of this shape has.
-    pub fn slices(self) -> u32 {
-        if self == Self::Large { 50 } else { 1 }
-    }
 }
 
 pub struct Workload {
@@ -61,14 +56,14 @@ pub struct Workload {
 impl Workload {
     /// An even base of `services`, with the shape on top.
     pub fn new(shape: Shape, services: u32, backends: u32) -> Result<Self> {
-        let (added, added_backends) = match shape {
+        let (added, full_slices) = match shape {
             Shape::Even | Shape::DualStack => (0, 0),
-            Shape::Large => (1, FULL_SLICE),
-            Shape::Affinity => (1000, backends),
-            Shape::Local => (NODE_PORTS, backends),
-            Shape::Udp => (1, backends),
+            Shape::Large => (1, FULL_SLICES),
+            Shape::Affinity => (1000, 0),
+            Shape::Local => (NODE_PORTS, 0),
+            Shape::Udp => (1, 0),
         };
-        let total = services * backends + added * shape.slices() * added_backends;
+        let total = (services + added) * backends + full_slices * FULL_SLICE;
         let most = ADDRESSES / 4;
         ensure!(total < most, "{total} backends are too many; the benchmark takes under {most}");
 
@@ -81,7 +76,8 @@ impl Workload {
         let base = if shape == Shape::DualStack { shape } else { Shape::Even };
         let mut apps: Vec<_> = (0..services).map(|number| app(base, number, 0, backends)).collect();
         for number in services..services + added {
-            apps.extend((0..shape.slices()).map(|part| app(shape, number, part, added_backends)));
+            apps.push(app(shape, number, 0, backends));
+            apps.extend((1..=full_slices).map(|part| app(shape, number, part, FULL_SLICE)));
         }
         if shape == Shape::DualStack {
             apps.extend(apps.clone().into_iter().map(|app| App { family: V6, ..app }));
@@ -132,9 +128,19 @@ impl App {
         if self.shape == Shape::DualStack { &Family::BOTH } else { &[V4] }
     }
 
-    /// Like a name server, the UDP Service has TCP too.
-    pub fn protocols(&self) -> &'static [Protocol] {
-        if self.shape == Shape::Udp { &[Tcp, Udp] } else { &[Tcp] }
+    /// The slice's ports; those of the first are the Service's. The probe uses the first port.
+    pub fn ports(&self) -> Vec<Port> {
+        match (self.shape, self.part) {
+            // Like a name server, it has TCP too.
+            (Shape::Udp, _) => vec![Port::new(Tcp, PORT), Port::new(Udp, PORT)],
+            (Shape::Large, 0) => vec![Port::new(Tcp, OWN_PORT), Port::new(Tcp, PORT)],
+            _ => vec![Port::new(Tcp, PORT)],
+        }
+    }
+
+    /// About one in so many connections to [`Self::frontend`] goes to this slice.
+    pub fn odds(&self) -> u32 {
+        if self.part == 0 { 1 } else { FULL_SLICES }
     }
 
     pub fn cluster_ips(&self) -> Pair {
@@ -142,7 +148,8 @@ impl App {
     }
 
     pub fn frontend(&self) -> SocketAddr {
-        (self.cluster_ips().ip(self.family), PORT).into()
+        let port = if (self.shape, self.part) == (Shape::Large, 0) { OWN_PORT } else { PORT };
+        (self.cluster_ips().ip(self.family), port).into()
     }
 
     pub fn node_port(&self) -> Option<u16> {
@@ -196,13 +203,16 @@ pub const FRONTENDS: Pair =
     Pair(Ipv4Addr::new(10, 96, 0, 0), Ipv6Addr::new(0xfd00, 0x96, 0, 0, 0, 0, 0, 0));
 pub const FRONTEND_BITS: u8 = 17;
 /// The gateway refuses this port, so an untranslated try ends at once.
-pub const PORT: u16 = 8000;
+const PORT: u16 = 8000;
+/// Only the large Service's first slice serves it, so one try shows a change to that slice.
+const OWN_PORT: u16 = 8001;
 pub const FIRST_NUMBER: u32 = 10;
 /// Kubernetes' default.
 pub const AFFINITY_SECONDS: u32 = 10_800;
 const ADDRESSES: u32 = (1 << HOST_BITS) - 2;
 /// The most that the slice controller puts in one, by default.
 const FULL_SLICE: u32 = 100;
+const FULL_SLICES: u32 = 50;
 const NODE_PORTS: u32 = 2000;
 
 #[cfg(test)]
@@ -241,7 +251,7 @@ mod tests {
     fn each_shape_has_its_size_and_takes_the_changes() {
         for (shape, services, backends, churned) in [
             (Shape::Even, 5, 10, 4),
-            (Shape::Large, 6, 5010, 50),
+            (Shape::Large, 6, 5012, 51),
             (Shape::Affinity, 1005, 2010, 1000),
             (Shape::Local, 2005, 4010, 2000),
             (Shape::DualStack, 5, 20, 5),

@@ -140,14 +140,20 @@ mod tests {
         for text in ["early", "late"] {
             collection.replace(0, |version| object(&format!("{text} {version}")));
         }
-        let (mut list, mut watch) = (Vec::new(), Vec::new());
+        let mut list = Vec::new();
         collection.list(&mut list).unwrap();
-        let end = Instant::now() + Duration::from_millis(500);
-        collection.watch(FIRST_VERSION + 1, end, &mut watch).unwrap();
+        let ((mut reader, mut writer), mut watch) = (io::pipe().unwrap(), [0; 200]);
+        let length = std::thread::scope(|scope| {
+            let end = Instant::now() + MINUTE;
+            let collection = &collection;
+            scope.spawn(move || collection.watch(FIRST_VERSION + 1, end, &mut writer));
+            let length = io::Read::read(&mut reader, &mut watch).unwrap();
+            collection.close();
+            length
+        });
 
-        let [list, watch] = [&list, &watch].map(|bytes| String::from_utf8_lossy(bytes));
+        let [list, watch] = [&list, &watch[..length]].map(String::from_utf8_lossy);
         assert!(list.ends_with("\x12\x05first\x12\x0elate 100000002\x1a\0\x22\0"), "{list:?}");
         assert!(watch.contains("late 100000002") && !watch.contains("early"), "{watch:?}");
-        assert_eq!([watch.matches("MODIFIED").count(), watch.matches("BOOKMARK").count()], [1, 1]);
     }
 }

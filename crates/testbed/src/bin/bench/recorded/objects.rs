@@ -4,7 +4,7 @@
 use kubelane_testbed::{Family, Node, Port};
 
 use super::protobuf::Message;
-use crate::workload::{AFFINITY_SECONDS, App, Backend, FRONTEND_BITS, FRONTENDS, PORT, Shape};
+use crate::workload::{AFFINITY_SECONDS, App, Backend, FRONTEND_BITS, FRONTENDS, Shape};
 
 pub fn service(app: &App, version: u64) -> Message {
     let (name, mut service) = (app.name(), Message::default());
@@ -14,7 +14,7 @@ pub fn service(app: &App, version: u64) -> Message {
         managed(meta, "helm", "v1", SERVICE_FIELDS)
     });
     service.nested(2, |spec| {
-        for Port { name, protocol, port, target } in ports(app) {
+        for Port { name, protocol, port, target } in app.ports() {
             spec.nested(1, |entry| {
                 entry.text(1, &name).text(2, protocol.name()).number(3, port);
                 entry.nested(4, |to| to.number(1, 0u8).number(2, target).text(3, ""));
@@ -69,7 +69,7 @@ pub fn slice(app: &App, version: u64) -> Message {
             endpoint.text(6, node).text(7, zone)
         });
     }
-    for Port { name, protocol, target, .. } in ports(app) {
+    for Port { name, protocol, target, .. } in app.ports() {
         slice.nested(3, |port| port.text(1, &name).text(2, protocol.name()).number(3, target));
     }
     slice.text(4, app.family.name());
@@ -99,10 +99,6 @@ pub fn service_cidr(version: u64) -> Message {
     object.nested(1, |meta| identity(meta, "kubernetes", "", version).text(5, &uid(3, 2)));
     object.nested(2, |spec| spec.text(1, &v4).text(1, &v6));
     object
-}
-
-fn ports(app: &App) -> impl Iterator<Item = Port> {
-    app.protocols().iter().map(|protocol| Port::new(*protocol, PORT))
 }
 
 fn identity<'a>(meta: &'a mut Message, name: &str, space: &str, version: u64) -> &'a mut Message {
