@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs};
 use kubelane_controller::Command;
 use kubelane_daemon::flags::Flag;
 use regex::Regex;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{assert_none, assert_same, page::Page, tree};
 
@@ -54,10 +54,8 @@ fn every_value_that_a_guide_sets_is_one_of_the_charts() {
     let values: Value = serde_saphyr::from_str(&values).unwrap();
     // An empty map, such as the proxy's config, takes any key.
     let has = |key: &str| {
-        let step = |at, name| match at {
-            &Value::Object(ref map) if map.is_empty() => Some(at),
-            _ => at.get(name),
-        };
+        let is_open = |at: &Value| at.as_object().is_some_and(Map::is_empty);
+        let step = |at, name| if is_open(at) { Some(at) } else { at.get(name) };
         key.split('.').try_fold(&values, step).is_some()
     };
     let set = Regex::new(r"--set ([\w.]+)=").unwrap();

@@ -1,6 +1,6 @@
 //! Whatever a page points at exists.
 
-use std::{collections::BTreeSet, path::Path};
+use std::path::Path;
 
 use regex::Regex;
 
@@ -49,8 +49,8 @@ fn the_index_lists_every_page() {
     let is_page = |name: &String| name.ends_with(".md") && !name.contains('/');
     let files = tree::texts("docs").into_iter().filter(|(path, _)| *path != index.path);
     let names = files.map(|(path, _)| path.file_name().unwrap().to_string_lossy().into_owned());
-    let listed: BTreeSet<_> = index.links.iter().cloned().filter(is_page).collect();
-    assert_same(&listed, &names.filter(is_page).collect());
+    let listed = index.links.clone().into_iter().filter(is_page);
+    assert_same(&listed.collect(), &names.filter(is_page).collect());
 }
 
 fn resolves(from: &Path, link: &str) -> bool {
