@@ -4,7 +4,7 @@ mod file;
 
 use std::{
     error::Error,
-    fmt::{self, Write as _},
+    fmt,
     io::{self, Write as _},
     iter,
     sync::{Mutex, PoisonError},
@@ -19,6 +19,7 @@ use tracing::{
 use tracing_subscriber::{Layer, filter::Targets, layer::Context, prelude::*};
 
 pub use file::{FileOptions, LogFile};
+pub use kubelane_model::escape;
 
 /// Starts logging. Only the first call in a process has an effect.
 pub fn init(options: Options, file: Option<LogFile>) {
@@ -33,21 +34,6 @@ pub fn init(options: Options, file: Option<LogFile>) {
 pub fn chain(error: &dyn Error) -> String {
     let causes = iter::successors(error.source(), |cause| (*cause).source());
     causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))
-}
-
-/// Spells out, in JSON's way, whatever could break a line or steer a terminal.
-pub fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for c in text.chars() {
-        match c {
-            '\n' => escaped.push_str(r"\n"),
-            '\0'..' ' | '\x7f'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                let _ = write!(escaped, "\\u{:04x}", u32::from(c));
-            }
-            _ => escaped.push(c),
-        }
-    }
-    escaped
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use kubelane_controller as cloud;
-use kubelane_model::Name;
+use kubelane_model::{Action, Harm, Name};
 use kubelane_proxy::preview as node;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::{report::VERSION, show, terminal::Look};
 
@@ -78,12 +78,14 @@ impl Plan {
 #[derive(Serialize)]
 pub struct Change {
     pub service: Option<String>,
+    #[serde(serialize_with = "action")]
     pub action: Action,
     pub kind: &'static str,
     pub name: String,
     pub detail: String,
     pub added: Vec<String>,
     pub removed: Vec<String>,
+    #[serde(serialize_with = "harm")]
     pub harm: Option<Harm>,
 }
 
@@ -91,11 +93,6 @@ impl From<node::Change> for Change {
     fn from(change: node::Change) -> Self {
         let node::Change { service, action, kind, name, detail, added, removed, cuts_traffic } =
             change;
-        let action = match action {
-            node::Action::Create => Action::Create,
-            node::Action::Update => Action::Update,
-            node::Action::Delete => Action::Delete,
-        };
         let (service, harm) = (service.map(text), cuts_traffic.then_some(Harm::CutsTraffic));
         Self { service, action, kind, name, detail, added, removed, harm }
     }
@@ -103,33 +100,9 @@ impl From<node::Change> for Change {
 
 impl From<cloud::Change> for Change {
     fn from(cloud::Change { service, action, kind, name, detail, harm }: cloud::Change) -> Self {
-        let action = match action {
-            cloud::Action::Create => Action::Create,
-            cloud::Action::Update => Action::Update,
-            cloud::Action::Delete => Action::Delete,
-        };
-        let harm = harm.map(|harm| match harm {
-            cloud::Harm::CutsTraffic => Harm::CutsTraffic,
-            cloud::Harm::ChangesAddress => Harm::ChangesAddress,
-        });
         let (service, (added, removed)) = (service.map(text), Default::default());
         Self { service, action, kind, name, detail, added, removed, harm }
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Action {
-    Create,
-    Update,
-    Delete,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Harm {
-    CutsTraffic,
-    ChangesAddress,
 }
 
 #[derive(Serialize)]
@@ -176,4 +149,16 @@ impl Summary {
 
 fn text(name: Name) -> String {
     name.as_str().into()
+}
+
+fn action<S: Serializer>(action: &Action, to: S) -> Result<S::Ok, S::Error> {
+    action.label().serialize(to)
+}
+
+fn harm<S: Serializer>(harm: &Option<Harm>, to: S) -> Result<S::Ok, S::Error> {
+    let name = harm.map(|harm| match harm {
+        Harm::CutsTraffic => "cutsTraffic",
+        Harm::ChangesAddress => "changesAddress",
+    });
+    name.serialize(to)
 }

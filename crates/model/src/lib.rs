@@ -1,6 +1,7 @@
 //! Services, slices and nodes in compact form; change tracking; routing. No I/O and no clock.
 
 mod abilities;
+mod action;
 mod address;
 mod checkout;
 mod claims;
@@ -14,9 +15,11 @@ mod router;
 #[cfg(feature = "samples")]
 pub mod samples;
 mod select;
+mod text;
 mod tracker;
 
 pub use abilities::{Abilities, Affinity, ClientAddress};
+pub use action::{Action, Harm};
 pub use address::{Backend, Family, Frontend, Protocol, parse_cidr, parse_ip};
 pub use checkout::{Checkout, UdpChange, Update};
 pub use event::{Change, Event};
@@ -30,4 +33,5 @@ pub use route::{
     ServiceRoutes, Target,
 };
 pub use select::{IgnoredHints, MAX_BACKENDS, MAX_PAIRS, Omission, Reason, Selection};
+pub use text::escape;
 pub use tracker::Tracker;

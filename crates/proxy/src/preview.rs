@@ -7,6 +7,7 @@ pub(crate) mod hns;
 #[cfg(target_os = "linux")]
 pub(crate) mod nftables;
 
+pub use kubelane_model::Action;
 use kubelane_model::Name;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -81,13 +82,6 @@ impl Change {
     pub(crate) fn removing(self, items: impl IntoIterator<Item: ToString>) -> Self {
         Self { removed: items.into_iter().map(|item| item.to_string()).collect(), ..self }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    Create,
-    Update,
-    Delete,
 }
 
 /// The kinds of change that [`crate::held`] has sentences for.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use kubelane_daemon::logs::escape;
+use kubelane_model::escape;
 use secrecy::{ExposeSecret, SecretString};
 
 /// Makes others' text safe and short enough for a log line or an Event.

@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use kubelane_model::{Action, Harm};
+
 use super::{
     Page,
     Style::{self, Alarm, Bold, Dim, Green, Plain, Red, Yellow},
     count, some_of,
 };
 use crate::{
-    plan::{Action, Change, Harm, Plan, Remark, Summary},
+    plan::{Change, Plan, Remark, Summary},
     terminal::Look,
 };
 
