@@ -1,4 +1,8 @@
 //! The cloud-neutral load balancer loop, and what it asks of a provider.
+//!
+//! `world` mirrors the cluster, `queue` says what is due, and `run` hands each [`Batch`] to the
+//! [`Provider`] while `lease` and `rival` permit. Its answers become status (`writer`) and Events
+//! (`story`, `events`). `snapshot` is the same view, read once, for a dry run.
 
 mod batch;
 mod cloud_config;
@@ -16,6 +20,8 @@ mod provider;
 mod queue;
 mod rival;
 mod run;
+#[cfg(feature = "samples")]
+pub mod samples;
 mod service;
 mod snapshot;
 mod story;
@@ -28,10 +34,11 @@ pub use batch::{Batch, Outcome, Report, Reporter, Retry};
 pub use cloud_config::CloudConfig;
 pub use cluster::{AddressKind, Cluster, Node};
 pub use config::{Access, Command, Config, ConfigError, Election, SecretKey, SettingsSource};
+pub use kubelane_model::{Action, Harm};
 pub use kubelane_source::{ReadError, read_text};
 pub use ownership::Scope;
 pub use permit::{Forbidden, Permit};
-pub use preview::{Action, Change, Harm, Hop, Orphan, Preview};
+pub use preview::{Change, Hop, Orphan, Preview};
 pub use provider::{Cause, Lock, Needs, Provider};
 pub use run::{RunError, run, run_until};
 pub use service::{Ingress, Intent, IpMode, Labels, Port, Service};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use kubelane_model::Name;
+use kubelane_model::{Action, Harm, Name};
 
 /// One change to the cloud. A dry run lists the same values that a real run announces.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,12 +29,7 @@ impl fmt::Display for Change {
         if let Some(service) = &self.service {
             write!(f, "{service}: ")?;
         }
-        let action = match self.action {
-            Action::Create => "create",
-            Action::Update => "update",
-            Action::Delete => "delete",
-        };
-        write!(f, "{action} {} {}", self.kind, self.name)?;
+        write!(f, "{} {} {}", self.action.label(), self.kind, self.name)?;
         if !self.detail.is_empty() {
             write!(f, ": {}", self.detail)?;
         }
@@ -44,19 +39,6 @@ impl fmt::Display for Change {
             None => "",
         })
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Action {
-    Create,
-    Update,
-    Delete,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Harm {
-    CutsTraffic,
-    ChangesAddress,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

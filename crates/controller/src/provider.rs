@@ -14,6 +14,9 @@ pub type Cause = Box<dyn std::error::Error + Send + Sync>;
 /// Two rules are the provider's to keep, since only it can tell. A published address never changes
 /// unless the Service asked for it: the Service fails instead. And a cluster with no members never
 /// empties a pool.
+///
+/// A future is compiled in the crate that boxes or awaits it. A provider boxes its own, or all its
+/// code would be compiled in the binary's crate, which waits for every other.
 pub trait Provider: Sized + Send + Sync + 'static {
     /// The value of `--cloud-provider`.
     const NAME: &'static str;

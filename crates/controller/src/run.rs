@@ -2,45 +2,33 @@
 
 mod batch;
 mod engine;
+mod erased;
 mod pass;
+mod site;
 mod start;
 mod state;
 
-use std::{
-    convert::Infallible,
-    future::pending,
-    io,
-    sync::{Arc, OnceLock},
-};
+use std::{convert::Infallible, io, sync::Arc};
 
 use kubelane_daemon::{
-    http::{self, BindError, BindOptions, Head, Limits, Response, Server, Tls, TlsError},
-    metrics::{ApiRequests, Kind, Page},
+    http::{BindError, TlsError},
     signals,
 };
 use kubelane_source::{Client, ConnectError, ManifestError};
 use tokio::runtime::{self, Runtime};
 use tracing::info;
 
-use self::engine::Engine;
 pub use self::start::{SecretFeed, cluster_id};
+use self::{engine::Engine, erased::Load, site::Site};
 use crate::{
     Cause, CloudConfig, Config, Provider, SettingsSource,
-    gate::Gate,
     health::Health,
     lease::{Elector, Term},
 };
 
 /// Runs until a signal asks it to stop, or the lease is lost.
 pub fn run<P: Provider>(config: &Config) -> Result<(), RunError> {
-    let runtime = new_runtime()?;
-    let result = runtime.block_on(async {
-        let signal = signals::shutdown().map_err(RunError::Start)?;
-        run_until::<P>(config, async { info!("stopping on {}", signal.await) }).await
-    });
-    // A name that is being looked up must not delay the exit.
-    runtime.shutdown_background();
-    result
+    run_any(config, erased::load::<P>)
 }
 
 /// Like [`run`], on the caller's runtime, which must have one thread.
@@ -48,14 +36,61 @@ pub async fn run_until<P: Provider>(
     config: &Config,
     stop: impl Future<Output = ()>,
 ) -> Result<(), RunError> {
+    serve(config, erased::load::<P>, stop).await
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RunError {
+    #[error("cannot start")]
+    Start(#[source] io::Error),
+    #[error(transparent)]
+    Connect(#[from] ConnectError),
+    #[error(transparent)]
+    Bind(#[from] BindError),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error(transparent)]
+    Manifests(#[from] ManifestError),
+    #[error(transparent)]
+    Settings(Cause),
+    #[error("{0}")]
+    Read(String),
+    #[error("cannot read the cloud")]
+    Cloud(#[source] Cause),
+    #[error("{0}; stopping, so that another replica can lead")]
+    LeaseLost(String),
+    #[error("the API server is now another cluster's; stopping, and leaving every balancer")]
+    OtherCluster,
+}
+
+pub fn new_runtime() -> Result<Runtime, RunError> {
+    runtime::Builder::new_current_thread().enable_all().build().map_err(RunError::Start)
+}
+
+fn run_any(config: &Config, load: Load) -> Result<(), RunError> {
+    let runtime = new_runtime()?;
+    let result = runtime.block_on(async {
+        let signal = signals::shutdown().map_err(RunError::Start)?;
+        serve(config, load, async { info!("stopping on {}", signal.await) }).await
+    });
+    // A name that is being looked up must not delay the exit.
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(
+    config: &Config,
+    load: Load,
+    stop: impl Future<Output = ()>,
+) -> Result<(), RunError> {
     let client = Client::connect(&config.client).await?;
-    let site = Arc::new(Site::<P>::new(config, &client).await?);
+    let site = Arc::new(Site::new(config, &client).await?);
     let server = site.clone().listen(config)?;
     let host = start::host_name();
     let mut elector = None;
 
     let work = async |cloud_config| -> Result<Infallible, RunError> {
-        let provider = P::load(cloud_config).map_err(RunError::Settings)?;
+        let provider = load(cloud_config).map_err(RunError::Settings)?;
         let id = start::wait_for_cluster_id(&client, &site.health).await;
         let engine = Arc::new(Engine::new(provider, &client, config, id, &site.health));
         let engine = site.engine.get_or_init(|| engine);
@@ -103,34 +138,6 @@ pub async fn run_until<P: Provider>(
     result
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum RunError {
-    #[error("cannot start")]
-    Start(#[source] io::Error),
-    #[error(transparent)]
-    Connect(#[from] ConnectError),
-    #[error(transparent)]
-    Bind(#[from] BindError),
-    #[error(transparent)]
-    Tls(#[from] TlsError),
-    #[error(transparent)]
-    Manifests(#[from] ManifestError),
-    #[error(transparent)]
-    Settings(Cause),
-    #[error("{0}")]
-    Read(String),
-    #[error("cannot read the cloud")]
-    Cloud(#[source] Cause),
-    #[error("{0}; stopping, so that another replica can lead")]
-    LeaseLost(String),
-    #[error("the API server is now another cluster's; stopping, and leaving every balancer")]
-    OtherCluster,
-}
-
-pub fn new_runtime() -> Result<Runtime, RunError> {
-    runtime::Builder::new_current_thread().enable_all().build().map_err(RunError::Start)
-}
-
 /// Runs `work` once the cloud config can be read, and keeps that fresh meanwhile.
 async fn with_cloud_config<T>(
     config: &Config,
@@ -145,68 +152,5 @@ async fn with_cloud_config<T>(
     tokio::select! {
         result = async { work(feed.first_text(health).await).await } => result,
         never = feed.follow(client, health) => match never {},
-    }
-}
-
-/// What the HTTPS port shows.
-struct Site<P> {
-    gate: Gate,
-    health: Health,
-    requests: Arc<ApiRequests>,
-    lease: Option<String>,
-    engine: OnceLock<Arc<Engine<P>>>,
-}
-
-impl<P: Provider> Site<P> {
-    async fn new(config: &Config, client: &Client) -> Result<Self, ConnectError> {
-        let (health, requests) = (Health::default(), Arc::<ApiRequests>::default());
-        health.block(Health::START, "waiting for the API server");
-        let counted = requests.clone();
-        client.stats().on_request(move |request| {
-            counted.observe(request.host, request.method, request.code, request.duration);
-        });
-        let lease = config.election.as_ref().map(|election| election.name.clone());
-        let gate = Gate::new(&config.access, client, &health).await?;
-        Ok(Self { gate, health, requests, lease, engine: OnceLock::new() })
-    }
-
-    fn listen(
-        self: Arc<Self>,
-        config: &Config,
-    ) -> Result<impl Future<Output = Infallible>, RunError> {
-        let mut parts = None;
-        if let Some(address) = config.secure_address {
-            let server = Server::new(Limits::default()).secure(Tls::new(config.tls.clone())?);
-            parts = Some((server, http::bind(address, BindOptions::default())?));
-        }
-        Ok(async move {
-            let Some((server, listener)) = parts else { return pending().await };
-            server.serve_async(listener, move |request| self.clone().respond(request)).await
-        })
-    }
-
-    async fn respond(self: Arc<Self>, request: Head) -> Response {
-        if let Some(refusal) = self.gate.refusal(&request).await {
-            return refusal;
-        }
-        match request.uri.path() {
-            "/healthz" | "/livez" => self.health.respond(false),
-            "/readyz" => self.health.respond(true),
-            "/metrics" => self.metrics().into_response(),
-            _ => Response::not_found(),
-        }
-    }
-
-    fn metrics(&self) -> Page {
-        let (mut page, engine) = (Page::default(), self.engine.get());
-        engine.iter().for_each(|engine| engine.write_metrics(&mut page));
-        if let Some(lease) = &self.lease {
-            let leads = engine.is_some_and(|engine| engine.leader.is_valid());
-            page.begin(Kind::Gauge, "leader_election_master_status", "Whether this replica leads.")
-                .sample(&[("name", lease)], u8::from(leads));
-        }
-        self.requests.write(&mut page);
-        page.process();
-        page
     }
 }

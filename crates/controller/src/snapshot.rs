@@ -2,6 +2,7 @@
 
 use std::{cell::RefCell, sync::Arc};
 
+use futures_util::future::LocalBoxFuture;
 use kubelane_model::{Change, Name};
 use kubelane_source::{Client, Object, Selection, read_objects, wire::Listed};
 use tracing::warn;
@@ -23,21 +24,8 @@ pub struct Snapshot<P> {
 impl<P: Provider> Snapshot<P> {
     /// Reads the manifests if there are any, and otherwise the API server.
     pub async fn take(config: &Config) -> Result<Self, RunError> {
-        let connect = || Client::connect(&config.client);
-        let cloud_config = match &config.settings {
-            SettingsSource::File(path) => CloudConfig::File(path.clone()),
-            SettingsSource::Secret(key) => {
-                SecretFeed::new(key).read_once(&connect().await?).await.map_err(RunError::Read)?
-            }
-        };
-        let provider = P::load(cloud_config).map_err(RunError::Settings)?;
-        let mut world = match config.manifests.is_empty() {
-            true => {
-                from_api(&connect().await?, &config.cluster_name, &config.scope, &provider.needs())
-                    .await?
-            }
-            false => from_manifests(config)?,
-        };
+        let provider = P::load(read_settings(config).await?).map_err(RunError::Settings)?;
+        let mut world = read_world(config, provider.needs()).await?;
         let ledger = world.services();
         let ours = ledger.entries().filter(|entry| ledger.scope.serves(&entry.view.marks));
         let unreadable = ours.filter_map(|e| Some((e.service.name.clone(), e.view.flaw.clone()?)));
@@ -66,6 +54,29 @@ pub async fn read_cluster(
     needs: &Needs,
 ) -> Result<Arc<Cluster>, RunError> {
     Ok(from_api(client, name, scope, needs).await?.cluster())
+}
+
+/// Boxed, like [`read_world`], so that it is compiled here and not for each provider.
+fn read_settings(config: &Config) -> LocalBoxFuture<'_, Result<CloudConfig, RunError>> {
+    Box::pin(async {
+        match &config.settings {
+            SettingsSource::File(path) => Ok(CloudConfig::File(path.clone())),
+            SettingsSource::Secret(key) => {
+                let client = Client::connect(&config.client).await?;
+                SecretFeed::new(key).read_once(&client).await.map_err(RunError::Read)
+            }
+        }
+    })
+}
+
+fn read_world(config: &Config, needs: Needs) -> LocalBoxFuture<'_, Result<World, RunError>> {
+    Box::pin(async move {
+        if !config.manifests.is_empty() {
+            return from_manifests(config);
+        }
+        let client = Client::connect(&config.client).await?;
+        from_api(&client, &config.cluster_name, &config.scope, &needs).await
+    })
 }
 
 async fn from_api(

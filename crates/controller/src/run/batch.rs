@@ -16,13 +16,13 @@ use tracing::{info, warn};
 
 use super::{engine::Engine, pass::Pass};
 use crate::{
-    Batch, Cluster, Forbidden, Intent, Permit, Provider, Report, Reporter, Retry, Service,
+    Batch, Cluster, Forbidden, Intent, Permit, Report, Reporter, Retry, Service,
     ownership::is_paused,
     queue::{End, Group, Job, Trigger},
     story::Notice,
 };
 
-pub async fn run<P: Provider>(engine: Arc<Engine<P>>, group: Group) {
+pub async fn run(engine: Arc<Engine>, group: Group) {
     let started = Instant::now();
     for (job, due) in &group.jobs {
         engine.metrics.queue(job).adds.inc();
@@ -42,8 +42,8 @@ pub async fn run<P: Provider>(engine: Arc<Engine<P>>, group: Group) {
 }
 
 /// The right to write for these Services. `refused` is set once it has been denied.
-pub fn permit<P: Provider>(
-    engine: &Arc<Engine<P>>,
+pub fn permit(
+    engine: &Arc<Engine>,
     services: Vec<Arc<Service>>,
     is_locked: bool,
     refused: &Arc<AtomicBool>,
@@ -69,7 +69,7 @@ pub fn permit<P: Provider>(
     })
 }
 
-async fn call_provider<P: Provider>(engine: &Arc<Engine<P>>, group: &Group) -> Vec<End> {
+async fn call_provider(engine: &Arc<Engine>, group: &Group) -> Vec<End> {
     let lock = engine.state().needs.lock.clone();
     let guard = match lock {
         Some(lock) => Some(engine.locker.hold(lock).await),
@@ -100,11 +100,11 @@ async fn call_provider<P: Provider>(engine: &Arc<Engine<P>>, group: &Group) -> V
     }
 }
 
-async fn reconcile<P: Provider>(
-    engine: &Engine<P>,
+async fn reconcile(
+    engine: &Engine,
     batch: Batch,
     reports: UnboundedReceiver<Report>,
-    passes: Vec<Result<Pass<'_, P>, End>>,
+    passes: Vec<Result<Pass<'_>, End>>,
 ) -> Vec<End> {
     let cluster = batch.cluster.clone();
     let (mut inboxes, mut followers) = (HashMap::new(), Vec::new());
@@ -154,8 +154,8 @@ async fn reconcile<P: Provider>(
     tokio::join!(provide, join_all(followers)).1
 }
 
-async fn maintain<P: Provider>(
-    engine: &Engine<P>,
+async fn maintain(
+    engine: &Engine,
     batch: Batch,
     reports: UnboundedReceiver<Report>,
     refused: &AtomicBool,
@@ -183,8 +183,8 @@ async fn maintain<P: Provider>(
 }
 
 /// Runs `work`. Meanwhile it logs changes, takes warnings and revisits, and gives the rest to `route`.
-async fn attend<P: Provider, T>(
-    engine: &Engine<P>,
+async fn attend<T>(
+    engine: &Engine,
     cluster: &Cluster,
     work: impl Future<Output = T>,
     mut reports: UnboundedReceiver<Report>,

@@ -16,9 +16,9 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{batch, cluster_id, state::State};
+use super::{batch, cluster_id, erased::AnyProvider, state::State};
 use crate::{
-    Config, Provider,
+    Config,
     events::Events,
     health::Health,
     lease::{Locker, Tenure},
@@ -31,8 +31,8 @@ use crate::{
     writer::Writer,
 };
 
-pub struct Engine<P> {
-    pub provider: P,
+pub struct Engine {
+    pub provider: Box<dyn AnyProvider>,
     pub writer: Writer,
     pub events: Events,
     pub leader: Tenure,
@@ -47,8 +47,14 @@ pub struct Engine<P> {
     wake: Notify,
 }
 
-impl<P: Provider> Engine<P> {
-    pub fn new(provider: P, client: &Client, config: &Config, id: String, health: &Health) -> Self {
+impl Engine {
+    pub fn new(
+        provider: Box<dyn AnyProvider>,
+        client: &Client,
+        config: &Config,
+        id: String,
+        health: &Health,
+    ) -> Self {
         let world = World::new(&config.cluster_name, id.clone(), config.scope.clone());
         Self {
             state: State::new(world, Queue::new(config.retry_delay), provider.needs()).into(),
@@ -216,13 +222,13 @@ impl<P: Provider> Engine<P> {
 type Watches = Vec<(&'static str, Progress)>;
 type Sink<W> = fn(&mut State, Change<W>, Instant);
 
-struct Starter<'a, P> {
-    engine: &'a Arc<Engine<P>>,
+struct Starter<'a> {
+    engine: &'a Arc<Engine>,
     tasks: &'a mut JoinSet<()>,
     all: &'a mut Watches,
 }
 
-impl<P: Provider> Starter<'_, P> {
+impl Starter<'_> {
     fn watch<W: Listed + 'static>(&mut self, is_needed: bool, selection: Selection, sink: Sink<W>) {
         let wait = is_needed.then(|| self.start(selection, sink)).and_then(|progress| {
             let waiting = || format!("waiting for the list of {}", W::RESOURCE);

@@ -18,7 +18,7 @@ use super::{
     state::State,
 };
 use crate::{
-    Ingress, Intent, Outcome, Permit, Provider, Report, Retry, Service,
+    Ingress, Intent, Outcome, Permit, Report, Retry, Service,
     metrics::PassResult,
     queue::{Due, End, Group, Job, Trigger},
     story::{Notice, Story},
@@ -26,8 +26,8 @@ use crate::{
     writer::Edit,
 };
 
-pub struct Pass<'a, P> {
-    engine: &'a Engine<P>,
+pub struct Pass<'a> {
+    engine: &'a Engine,
     /// As the provider got it.
     pub service: Arc<Service>,
     trigger: Trigger,
@@ -37,9 +37,9 @@ pub struct Pass<'a, P> {
     refused: Arc<AtomicBool>,
 }
 
-impl<'a, P: Provider> Pass<'a, P> {
+impl<'a> Pass<'a> {
     /// Gives a pass if the group is a Service that needs its finalizer first.
-    pub fn for_finalizer(engine: &'a Arc<Engine<P>>, group: &Group) -> Option<Self> {
+    pub fn for_finalizer(engine: &'a Arc<Engine>, group: &Group) -> Option<Self> {
         let [(Job::Service(name), due)] = &group.jobs[..] else { return None };
         let mut state = engine.state();
         state.world.services().first(name).filter(|entry| entry.lacks_finalizer())?;
@@ -49,7 +49,7 @@ impl<'a, P: Provider> Pass<'a, P> {
 
     /// The error tells how a job ends that the provider is not to see.
     pub fn begin(
-        engine: &'a Arc<Engine<P>>,
+        engine: &'a Arc<Engine>,
         state: &mut State,
         job: &Job,
         due: &Due,
@@ -104,7 +104,7 @@ impl<'a, P: Provider> Pass<'a, P> {
     }
 
     fn new(
-        engine: &'a Arc<Engine<P>>,
+        engine: &'a Arc<Engine>,
         service: Arc<Service>,
         due: &Due,
         refused: &Arc<AtomicBool>,

@@ -1,0 +1,177 @@
+//! Checks the flags against each other, and gives them types.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use kubelane_daemon::{
+    http::TlsOptions,
+    logs::{self, Format},
+};
+use kubelane_source::ClientSettings;
+
+use super::{
+    Access, Config, ConfigError, Election, SecretKey, SettingsSource, invalid, values::Values,
+};
+use crate::Scope;
+
+impl Config {
+    pub(super) fn resolve(values: &Values, warnings: Vec<String>) -> Result<Self, ConfigError> {
+        let provider = values.some_text("cloud-provider");
+        let provider =
+            provider.ok_or(ConfigError::Missing("pass --cloud-provider=openstack or azure"))?;
+        let scope = scope(values)?;
+        let manifests: Vec<_> = values.list("manifests").iter().map(PathBuf::from).collect();
+        if !manifests.is_empty() && !values.switch("dry-run") {
+            return Err(invalid("manifests", "files can take no status, so add --dry-run"));
+        }
+        let qps: f32 = values.number("kube-api-qps", "a number")?;
+        let retry_delay = values.duration("retry-delay")?;
+        if retry_delay.is_zero() {
+            return Err(invalid("retry-delay", "must be above 0"));
+        }
+        Ok(Self {
+            settings: settings_source(values)?,
+            cluster_name: values
+                .some_text("cluster-name")
+                .ok_or(invalid("cluster-name", "is empty"))?,
+            client: ClientSettings {
+                kubeconfig: values.some_text("kubeconfig").map(Into::into),
+                master: values.some_text("master"),
+                ..ClientSettings::default()
+            },
+            api_interval: Duration::from_secs_f32(if qps > 0.0 {
+                1.0 / qps.max(0.01)
+            } else {
+                0.0
+            }),
+            api_burst: values.number::<u32>("kube-api-burst", "0 or more")?.max(1),
+            resync_period: Some(values.duration("resync-period")?).filter(|time| !time.is_zero()),
+            retry_delay,
+            election: values
+                .switch("leader-elect")
+                .then(|| election(values, &provider, &scope))
+                .transpose()?,
+            secure_address: secure_address(values)?,
+            tls: tls(values)?,
+            access: access(values),
+            logs: logs::Options {
+                format: values
+                    .choice("logging-format", &[("text", Format::Text), ("json", Format::Json)])?,
+                verbosity: values.number("v", "0 or more")?,
+            },
+            dry_run: values.switch("dry-run"),
+            json: values.choice("output", &[("text", false), ("json", true)])?,
+            provider,
+            scope,
+            manifests,
+            warnings,
+        })
+    }
+}
+
+fn scope(values: &Values) -> Result<Scope, ConfigError> {
+    let (default_class, class) =
+        (values.switch("default-class"), values.some_text("load-balancer-class"));
+    let is_fit = |letter: char| letter.is_ascii_alphanumeric() || "-_./".contains(letter);
+    match &class {
+        None if !default_class => Err(ConfigError::Missing(
+            "say which Services to serve: --default-class for those with no class (once no other \
+             controller takes them), --load-balancer-class=NAME, or both",
+        )),
+        Some(class) if !class.chars().all(is_fit) => Err(invalid(
+            "load-balancer-class",
+            format!("{class:?} is not a name such as example.com/lb"),
+        )),
+        _ => Ok(Scope { default_class, class }),
+    }
+}
+
+fn settings_source(values: &Values) -> Result<SettingsSource, ConfigError> {
+    if let Some(path) = values.some_text("cloud-config") {
+        return Ok(SettingsSource::File(path.into()));
+    }
+    let name = values.some_text("cloud-config-secret-name");
+    let name = name.filter(|_| values.switch("enable-dynamic-reloading")).ok_or(ConfigError::Missing(
+        "pass --cloud-config=FILE, or --enable-dynamic-reloading and --cloud-config-secret-name",
+    ))?;
+    let or = |flag, default: &str| values.some_text(flag).unwrap_or(default.into());
+    let namespace = or("cloud-config-secret-namespace", "kube-system");
+    Ok(SettingsSource::Secret(SecretKey {
+        namespace,
+        name,
+        key: or("cloud-config-key", "cloud-config"),
+    }))
+}
+
+fn election(values: &Values, provider: &str, scope: &Scope) -> Result<Election, ConfigError> {
+    values.choice("leader-elect-resource-lock", &[("leases", ())])?;
+    let lease = |ending: &str| {
+        let name = format!("kubelane-{provider}{ending}").to_lowercase();
+        name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "-")
+    };
+    let of_class = scope.class.as_ref().map(|class| lease(&format!("-{class}")));
+    let (name, class_name) = match (values.some_text("leader-elect-resource-name"), of_class) {
+        (Some(given), _) => (given, None),
+        (None, Some(of_class)) if !scope.default_class => (of_class, None),
+        (None, of_class) => (lease(""), of_class),
+    };
+    let election = Election {
+        namespace: values.text("leader-elect-resource-namespace"),
+        name,
+        class_name,
+        lease_duration: values.duration("leader-elect-lease-duration")?,
+        renew_deadline: values.duration("leader-elect-renew-deadline")?,
+        retry_period: values.duration("leader-elect-retry-period")?,
+    };
+    let Election { lease_duration, renew_deadline, retry_period, .. } = election;
+    if lease_duration <= renew_deadline {
+        Err(invalid("leader-elect-lease-duration", "must be longer than the renew deadline"))
+    } else if renew_deadline <= retry_period.mul_f64(1.2) {
+        Err(invalid("leader-elect-renew-deadline", "must be longer than 1.2 retry periods"))
+    } else if retry_period.is_zero() {
+        Err(invalid("leader-elect-retry-period", "must be above 0"))
+    } else {
+        Ok(election)
+    }
+}
+
+fn secure_address(values: &Values) -> Result<Option<SocketAddr>, ConfigError> {
+    let text = values.text("bind-address");
+    let ip = text.parse::<IpAddr>();
+    let ip = ip.map_err(|_| invalid("bind-address", format!("{text:?} is not an IP address")))?;
+    let port: u16 = values.number("secure-port", "a port from 0 to 65535")?;
+    Ok((port != 0).then_some((ip, port).into()))
+}
+
+/// Any flag that asks for credentials gives upstream's rule: only the probes are open.
+fn access(values: &Values) -> Access {
+    const OPEN: &str = "authorization-always-allow-paths";
+    let [authentication_kubeconfig, authorization_kubeconfig, client_ca] =
+        ["authentication-kubeconfig", "authorization-kubeconfig", "client-ca-file"]
+            .map(|flag| values.some_text(flag).map(PathBuf::from));
+    let files = [&authentication_kubeconfig, &authorization_kubeconfig, &client_ca];
+    let open_paths = match files.into_iter().any(Option::is_some) {
+        _ if values.has(OPEN) => values.list(OPEN).to_vec(),
+        true => ["/healthz", "/livez", "/readyz"].map(String::from).to_vec(),
+        false => vec!["*".into()],
+    };
+    Access { open_paths, authentication_kubeconfig, authorization_kubeconfig }
+}
+
+fn tls(values: &Values) -> Result<TlsOptions, ConfigError> {
+    let files = match ["tls-cert-file", "tls-private-key-file"].map(|flag| values.some_text(flag)) {
+        [Some(chain), Some(key)] => Some((chain.into(), key.into())),
+        [None, None] => None,
+        _ => {
+            return Err(ConfigError::Missing(
+                "--tls-cert-file and --tls-private-key-file go together",
+            ));
+        }
+    };
+    let versions = ["", "VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13"];
+    let versions = versions.map(|version| (version, version.ends_with("13")));
+    Ok(TlsOptions { files, only_tls13: values.choice("tls-min-version", &versions)? })
+}

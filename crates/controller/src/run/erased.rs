@@ -1,0 +1,48 @@
+//! A provider behind a pointer, so that the loop is compiled once, here, and not for each cloud.
+
+use futures_util::{FutureExt, future::BoxFuture};
+use kubelane_daemon::metrics::Page;
+
+use crate::{Batch, Cause, CloudConfig, Needs, Provider, Service};
+
+pub type Load = fn(CloudConfig) -> Result<Box<dyn AnyProvider>, Cause>;
+
+pub fn load<P: Provider>(config: CloudConfig) -> Result<Box<dyn AnyProvider>, Cause> {
+    Ok(Box::new(P::load(config)?))
+}
+
+/// The part of [`Provider`] that the loop calls.
+pub trait AnyProvider: Send + Sync {
+    fn reload(&self) -> Result<bool, Cause>;
+    fn needs(&self) -> Needs;
+    fn shared(&self, service: &Service) -> Vec<String>;
+    fn reconcile(&self, batch: Batch) -> BoxFuture<'_, ()>;
+    fn maintain(&self, batch: Batch) -> BoxFuture<'_, Result<(), Cause>>;
+    fn write_metrics(&self, page: &mut Page);
+}
+
+impl<P: Provider> AnyProvider for P {
+    fn reload(&self) -> Result<bool, Cause> {
+        Provider::reload(self)
+    }
+
+    fn needs(&self) -> Needs {
+        Provider::needs(self)
+    }
+
+    fn shared(&self, service: &Service) -> Vec<String> {
+        Provider::shared(self, service)
+    }
+
+    fn reconcile(&self, batch: Batch) -> BoxFuture<'_, ()> {
+        Provider::reconcile(self, batch).boxed()
+    }
+
+    fn maintain(&self, batch: Batch) -> BoxFuture<'_, Result<(), Cause>> {
+        Provider::maintain(self, batch).boxed()
+    }
+
+    fn write_metrics(&self, page: &mut Page) {
+        Provider::write_metrics(self, page);
+    }
+}
