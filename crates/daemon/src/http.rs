@@ -1,26 +1,22 @@
 //! A small HTTP/1 server for probes and scrapes. It reads no request bodies.
 
 mod deadline;
+mod listen;
+mod response;
 mod tls;
 
 use std::{
     collections::BTreeMap,
     convert::Infallible,
     future::ready,
-    io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
-use bytes::Bytes;
-use http::{HeaderValue, header};
 pub use http::{Method, StatusCode, request::Parts as Head};
-use http_body_util::Full;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use socket2::{Domain, Socket, Type};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
@@ -30,6 +26,8 @@ use tokio::{
 };
 
 use deadline::Deadline;
+pub use listen::{BindError, BindOptions, bind, bind_with_retry};
+pub use response::Response;
 pub use tls::{Tls, TlsError, TlsOptions};
 
 /// Serves any number of listeners, which share one limit on connections.
@@ -125,87 +123,6 @@ impl Default for Limits {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Response {
-    pub status: StatusCode,
-    pub content_type: &'static str,
-    /// Names are in lower case.
-    pub headers: Vec<(&'static str, HeaderValue)>,
-    pub body: String,
-}
-
-impl Response {
-    pub fn text(status: StatusCode, body: impl Into<String>) -> Self {
-        let content_type = "text/plain; charset=utf-8";
-        Self { status, content_type, headers: Vec::new(), body: body.into() }
-    }
-
-    pub fn json(status: StatusCode, body: impl Into<String>) -> Self {
-        Self { content_type: "application/json", ..Self::text(status, body) }
-    }
-
-    pub fn not_found() -> Self {
-        Self::text(StatusCode::NOT_FOUND, "404 page not found\n")
-    }
-
-    pub fn header(mut self, name: &'static str, value: impl Into<HeaderValue>) -> Self {
-        self.headers.push((name, value.into()));
-        self
-    }
-
-    fn into_http(self) -> http::Response<Full<Bytes>> {
-        let mut response = http::Response::new(Full::from(self.body));
-        *response.status_mut() = self.status;
-        let headers = response.headers_mut();
-        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(self.content_type));
-        headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        for (name, value) in self.headers {
-            headers.insert(name, value);
-        }
-        response
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct BindOptions {
-    /// Otherwise `0.0.0.0` and `[::]` each stand for both families, as in Go.
-    pub one_family: bool,
-    /// On Linux, allows an address that the host does not have yet.
-    pub free_bind: bool,
-}
-
-/// Must be called inside the runtime.
-pub fn bind(address: SocketAddr, options: BindOptions) -> Result<TcpListener, BindError> {
-    listen(address, options).map_err(|source| BindError { address, source })
-}
-
-/// Tries every `pause` until it works, and reports the first failure only.
-pub async fn bind_with_retry(
-    address: SocketAddr,
-    pause: Duration,
-    report: impl FnOnce(BindError),
-) -> TcpListener {
-    let mut report = Some(report);
-    loop {
-        match bind(address, BindOptions::default()) {
-            Ok(listener) => return listener,
-            Err(error) => {
-                if let Some(report) = report.take() {
-                    report(error);
-                }
-            }
-        }
-        sleep(pause).await;
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot listen on {address}")]
-pub struct BindError {
-    pub address: SocketAddr,
-    pub source: io::Error,
-}
-
 type Handler = dyn Fn(Head) -> Pin<Box<dyn Future<Output = Response> + Send>> + Send + Sync;
 
 #[derive(Default)]
@@ -255,38 +172,12 @@ async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, limits: Limits, han
     let _ = connection.await;
 }
 
-fn listen(address: SocketAddr, options: BindOptions) -> io::Result<TcpListener> {
-    let open = |address| {
-        Socket::new(Domain::for_address(address), Type::STREAM, None)
-            .map(|socket| (socket, address))
-    };
-    let (socket, address) = if address.ip().is_unspecified() && !options.one_family {
-        // A kernel without IPv6 refuses the socket.
-        open((Ipv6Addr::UNSPECIFIED, address.port()).into())
-            .or_else(|_| open((Ipv4Addr::UNSPECIFIED, address.port()).into()))?
-    } else {
-        open(address)?
-    };
-    if address.is_ipv6() {
-        socket.set_only_v6(options.one_family)?;
-    }
-    // On Windows this option would let two programs share the port.
-    #[cfg(unix)]
-    socket.set_reuse_address(true)?;
-    // The IPv4 option covers IPv6 sockets too.
-    #[cfg(target_os = "linux")]
-    socket.set_freebind_v4(options.free_bind)?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    TcpListener::from_std(socket.into())
-}
-
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const BACKLOG: i32 = 1024;
 
 #[cfg(test)]
 mod tests {
+    use std::{io, net::SocketAddr};
+
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;

@@ -3,10 +3,13 @@
 //! Scalars stay as they were typed, so a password such as `0123` or `no` is not taken for a number
 //! or a boolean.
 
+mod comments;
+
 use std::{collections::HashMap, fmt};
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
+use self::comments::without_comments;
 use crate::printable;
 
 /// Something to say about a settings file. As an error, it stops the file from being used.
@@ -193,41 +196,6 @@ fn fits(node: &Node, depth: usize) -> bool {
             Data::Map(entries) => entries.iter().all(|(_, value)| fits(value, depth + 1)),
             _ => true,
         }
-}
-
-/// Drops comments that stand outside quotes, and keeps every line where it was.
-fn without_comments(text: &str) -> String {
-    let (mut bare, mut rest) = (String::with_capacity(text.len()), text);
-    let (mut quote, mut escaped) = (None, false);
-    while let Some(c) = rest.chars().next() {
-        // An unquoted URL has `//` too, but no space or punctuation before it.
-        let between = |c: char| c.is_whitespace() || ",{}[]\"".contains(c);
-        let may_begin = quote.is_none() && (bare.is_empty() || bare.ends_with(between));
-        let comment = match rest.as_bytes() {
-            [b'/', b'/', ..] | [b'#', ..] if may_begin => {
-                Some(rest.find('\n').unwrap_or(rest.len()))
-            }
-            [b'/', b'*', ..] if may_begin => {
-                Some(rest[2..].find("*/").map_or(rest.len(), |at| at + 4))
-            }
-            _ => None,
-        };
-        if let Some(length) = comment {
-            bare.extend(rest[..length].matches('\n'));
-            rest = &rest[length..];
-            continue;
-        }
-        match c {
-            _ if quote == Some(c) && !escaped => quote = None,
-            '"' | '\'' if quote.is_none() => quote = Some(c),
-            _ => {}
-        }
-        escaped = c == '\\' && quote == Some('"') && !escaped;
-        // JSON may be indented with tabs, which YAML forbids.
-        bare.push(if c == '\t' && quote.is_none() { ' ' } else { c });
-        rest = &rest[c.len_utf8()..];
-    }
-    bare
 }
 
 const MAX_DEPTH: usize = 32;

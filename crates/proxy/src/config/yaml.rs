@@ -1,10 +1,11 @@
 //! YAML and JSON as a tree that keeps lines, quoting and repeated keys, which serde would lose.
 
-use std::{collections::HashMap, fmt::Write, ops::Index};
+mod write;
 
-use kubelane_daemon::logs::escape;
-use serde_json::Value as Json;
+use std::{collections::HashMap, ops::Index};
+
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
+pub use write::write;
 
 /// Reads the first document.
 pub fn read(text: &str) -> Result<Document, SyntaxError> {
@@ -25,13 +26,6 @@ pub fn read(text: &str) -> Result<Document, SyntaxError> {
     };
     let next = events.map_while(Result::ok).find(|(event, _)| has_content(event));
     Ok(Document { nodes: builder.nodes, next_at: next.map(|(_, span)| span.start.line()) })
-}
-
-/// Writes a mapping with its keys in order, and text quoted wherever it could be misread.
-pub fn write(root: &Json) -> String {
-    let mut text = String::new();
-    write_mapping(&mut text, root, "");
-    text
 }
 
 /// YAML 1.1's booleans, which Kubernetes reads.
@@ -224,43 +218,4 @@ impl Builder {
 
 fn is_null(text: &str) -> bool {
     matches!(text, "" | "~" | "null" | "Null" | "NULL")
-}
-
-fn write_mapping(text: &mut String, mapping: &Json, indent: &str) {
-    let mut entries: Vec<_> = mapping.as_object().into_iter().flatten().collect();
-    entries.sort_by_key(|(key, _)| *key);
-    for (key, value) in entries {
-        let _ = write!(text, "{indent}{}:", scalar(&key.as_str().into()));
-        match value {
-            Json::Object(_) => {
-                text.push('\n');
-                write_mapping(text, value, &format!("{indent}  "));
-            }
-            Json::Array(items) => {
-                text.push('\n');
-                text.extend(items.iter().map(|item| format!("{indent}- {}\n", scalar(item))));
-            }
-            _ => *text += &format!(" {}\n", scalar(value)),
-        }
-    }
-}
-
-fn scalar(value: &Json) -> String {
-    let bare = |text: &str| {
-        let word = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/');
-        let address = text.starts_with(|c: char| c.is_ascii_digit()) && text.split('.').count() > 3;
-        let duration = text.starts_with(|c: char| c.is_ascii_digit()) && text.ends_with('s');
-        (word || address || duration)
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:".contains(c))
-            && !(text.ends_with(':') || is_null(text) || boolean(text).is_some())
-    };
-    match value {
-        Json::String(text) if bare(text) => text.clone(),
-        // JSON is YAML too, but for a few characters that YAML takes only as escapes.
-        _ => ['\u{feff}', '\u{fffe}', '\u{ffff}']
-            .into_iter()
-            .fold(escape(&value.to_string()), |text, c| {
-                text.replace(c, &format!("\\u{:x}", u32::from(c)))
-            }),
-    }
 }
