@@ -2,7 +2,7 @@
 
 use std::{env, process::ExitCode};
 
-use kubelane_azure::config::Config;
+use kubelane_azure::settings::Config;
 use kubelane_controller::CloudConfig;
 
 fn main() -> ExitCode {

@@ -5,25 +5,23 @@ mod id;
 mod kinds;
 mod metrics;
 mod operation;
+mod paging;
 mod refusal;
 #[cfg(test)]
 pub(crate) mod tests;
 mod throttle;
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, atomic::AtomicUsize},
-};
+use std::sync::{Arc, atomic::AtomicUsize};
 
 pub use id::ResourceId;
 use kubelane_controller::Permit;
-use kubelane_rest::{Client, Error, ErrorKind, Method, Request, Result, Url, url};
+use kubelane_rest::{Client, Error, ErrorKind, Method, Request, Result, Url};
 pub use metrics::Metrics;
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
-use self::{call::Call, throttle::Throttles};
-use crate::{auth::Login, config::Connection};
+use self::{call::Call, paging::pages, throttle::Throttles};
+use crate::{auth::Login, json::array, settings::Connection};
 
 pub struct Arm {
     connection: Connection,
@@ -173,9 +171,10 @@ impl Arm {
                         .as_str()
                         .is_some_and(|name| name.eq_ignore_ascii_case("virtualMachines"))
                 };
-                Ok(items(&provider["resourceTypes"])
+                Ok(array(&provider["resourceTypes"])
+                    .iter()
                     .filter(is_vm)
-                    .flat_map(|kind| items(&kind["zoneMappings"]))
+                    .flat_map(|kind| array(&kind["zoneMappings"]))
                     .cloned()
                     .collect())
             })
@@ -186,37 +185,11 @@ impl Arm {
         let here = regions
             .filter(|region| region["location"].as_str().map(short) == Some(short(location)));
         let mut zones: Vec<_> = here
-            .flat_map(|region| items(&region["zones"]))
+            .flat_map(|region| array(&region["zones"]))
             .filter_map(|zone| zone.as_str().map(Into::into))
             .collect();
         zones.sort();
         Ok(zones)
-    }
-}
-
-async fn pages(call: &Call<'_>, first: Url) -> Result<Vec<Value>> {
-    let (mut resources, mut ids, mut links) = (Vec::new(), HashSet::new(), HashSet::new());
-    let mut next = first.clone();
-    loop {
-        let response = call.send(&Request::get(next)).await?;
-        let mut body = response.json()?;
-        let Some(Value::Array(page)) = body.get_mut("value").map(Value::take) else {
-            return Err(response.unexpected("the answer has no list"));
-        };
-        let is_new = |resource: &Value| {
-            resource["id"].as_str().is_none_or(|id| ids.insert(id.to_lowercase()))
-        };
-        resources.extend(page.into_iter().filter(is_new));
-        let Some(link) = body["nextLink"].as_str().filter(|link| !link.is_empty()) else {
-            return Ok(resources);
-        };
-        if !links.insert(link.to_owned()) || links.len() > MAX_PAGES || resources.len() > MAX_LISTED
-        {
-            return Err(response.unexpected(format!(
-                "the list does not end within {MAX_PAGES} pages and {MAX_LISTED} resources"
-            )));
-        }
-        next = url::follow(&first, link).map_err(|error| response.unexpected(error.message()))?;
     }
 }
 
@@ -239,10 +212,3 @@ fn write<'a>(
 fn is_absent(error: &Error) -> bool {
     error.kind() == ErrorKind::NotFound && !error.has_code("SubscriptionNotFound")
 }
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-const MAX_PAGES: usize = 2000;
-const MAX_LISTED: usize = 100_000;

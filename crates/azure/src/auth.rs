@@ -16,7 +16,7 @@ use kubelane_rest::{
 };
 use serde_json::Value;
 
-use crate::config::{Connection, Credential, Endpoints};
+use crate::settings::{Connection, Credential, Endpoints};
 
 pub struct Login {
     connection: Connection,

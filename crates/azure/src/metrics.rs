@@ -1,14 +1,11 @@
 //! Upstream's `cloudprovider_azure_op_*` metrics.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 
 use kubelane_daemon::metrics::{Histogram, Kind, Page};
+use kubelane_rest::lock;
 
-use crate::config::Settings;
+use crate::settings::Settings;
 
 #[derive(Default)]
 pub struct Operations(Mutex<BTreeMap<[String; 4], Series>>);
@@ -32,7 +29,7 @@ impl Operations {
             (settings.resource_group.to_lowercase(), &settings.network_subscription_id);
         let mut labels =
             [format!("services_{request}"), group, subscription.clone(), source.into()];
-        let mut all = self.all();
+        let mut all = lock(&self.0);
         if all.len() >= MOST_SERIES && !all.contains_key(&labels) {
             labels[3] = "other".into();
         }
@@ -43,7 +40,7 @@ impl Operations {
     }
 
     pub fn write(&self, page: &mut Page) {
-        let all = self.all();
+        let all = lock(&self.0);
         let help = "Latency of an Azure service operation.";
         page.begin(Kind::Histogram, "cloudprovider_azure_op_duration_seconds", help);
         for (values, series) in all.iter() {
@@ -54,10 +51,6 @@ impl Operations {
         for (values, series) in all.iter() {
             page.sample(&labels(values), series.failures);
         }
-    }
-
-    fn all(&self) -> MutexGuard<'_, BTreeMap<[String; 4], Series>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

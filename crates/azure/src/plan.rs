@@ -1,6 +1,6 @@
 //! Decides what to write for a batch of Services. No I/O happens here, or in any planner.
 //!
-//! A plan lists writes in stages. Only the first stage that has any is sent; then Azure is read
+//! A plan lists steps in stages. Only the first stage that has any is taken; then Azure is read
 //! and planned for again. So a restart at any point picks up exactly where a running process
 //! would.
 
@@ -12,10 +12,9 @@ pub mod link;
 pub mod machines;
 pub mod membership;
 mod nodes;
-pub mod orphans;
 mod placement;
 mod pools;
-mod public_ip;
+pub mod public_ip;
 mod release;
 pub mod security;
 mod selection;
@@ -38,19 +37,19 @@ use task::{Past, Task};
 
 use crate::{
     arm::ResourceId,
+    failure::{Failure, Warning},
     scope::Scope,
-    verdict::{Refusal, Warning},
+    step::{Step, What},
     wanted::{Pin, Wanted},
-    write::{What, Write},
 };
 
 /// Services are named by UID throughout.
 #[derive(Default)]
 pub struct Plan {
     /// If there is any, the rest is void: plan again without these Services.
-    pub refusals: BTreeMap<String, Refusal>,
+    pub refusals: BTreeMap<String, Failure>,
     pub warnings: Vec<(String, Warning)>,
-    pub stages: Vec<Vec<Write>>,
+    pub stages: Vec<Vec<Step>>,
     /// The Services for which nothing is left to write.
     pub done: BTreeMap<String, Outcome>,
     /// Services that wait for membership: for a first member of a pool, or for the last to leave a
@@ -61,9 +60,9 @@ pub struct Plan {
     pub groups: BTreeMap<String, BTreeSet<String>>,
 }
 
-/// What a batch has learnt from its earlier steps.
+/// What a batch has learnt from its earlier rounds.
 #[derive(Default)]
-pub struct Memory {
+pub struct Lessons {
     pub pasts: BTreeMap<String, Past>,
     /// Resources for which Azure refused a write that was no Service's, or a deletion.
     pub stubborn: BTreeSet<ResourceId>,
@@ -79,10 +78,10 @@ pub struct Context<'a> {
     scope: &'a Scope<'a>,
     survey: &'a Survey<'a>,
     nodes: &'a Nodes<'a>,
-    memory: &'a Memory,
+    lessons: &'a Lessons,
 }
 
-pub fn plan(scope: &Scope, services: &[&Service], memory: &Memory) -> Plan {
+pub fn plan(scope: &Scope, services: &[&Service], lessons: &Lessons) -> Plan {
     let mut plan = Plan::default();
     // Asked for now, so that the first round of reads has all that is always needed.
     let _ = (scope.security_group(), scope.public_ips(&scope.settings.resource_group));
@@ -91,11 +90,11 @@ pub fn plan(scope: &Scope, services: &[&Service], memory: &Memory) -> Plan {
         Err(error) => {
             // An empty status proves little: a change of the Service's type wipes it.
             let never = matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotFound)
-                && !memory.had_access;
+                && !lessons.had_access;
             for service in services {
                 let unborn =
                     never && service.intent == Intent::Remove && service.ingress.is_empty();
-                let failed = Refusal::from(error.clone()).into();
+                let failed = Failure::from(error.clone()).into();
                 plan.done
                     .insert(service.uid.clone(), if unborn { Outcome::Removed } else { failed });
             }
@@ -103,7 +102,7 @@ pub fn plan(scope: &Scope, services: &[&Service], memory: &Memory) -> Plan {
         }
     };
     let nodes = Nodes::of(scope, survey.balancers);
-    let context = Context { scope, survey: &survey, nodes: &nodes, memory };
+    let context = Context { scope, survey: &survey, nodes: &nodes, lessons };
     let tasks = tasks(&context, services, &mut plan);
     if plan.refusals.is_empty() {
         stages(&context, &tasks, &mut plan);
@@ -112,8 +111,8 @@ pub fn plan(scope: &Scope, services: &[&Service], memory: &Memory) -> Plan {
 }
 
 impl Plan {
-    fn refuse(&mut self, task: &Task, refusal: impl Into<Refusal>) {
-        self.refusals.entry(task.service.uid.clone()).or_insert_with(|| refusal.into());
+    fn refuse(&mut self, task: &Task, failure: impl Into<Failure>) {
+        self.refusals.entry(task.service.uid.clone()).or_insert_with(|| failure.into());
     }
 
     fn warn(&mut self, service: &Service, warnings: impl IntoIterator<Item = Warning>) {
@@ -121,17 +120,17 @@ impl Plan {
     }
 
     fn pending(&self) -> BTreeSet<String> {
-        self.stages.iter().flatten().flat_map(Write::holds_up).cloned().collect()
+        self.stages.iter().flatten().flat_map(Step::holds_up).cloned().collect()
     }
 }
 
 fn tasks<'a>(context: &'a Context<'a>, services: &[&'a Service], plan: &mut Plan) -> Vec<Task<'a>> {
     let (mut tasks, mut wishes) = (Vec::new(), Vec::new());
     for service in services {
-        let past = context.memory.pasts.get(&service.uid).cloned().unwrap_or_default();
+        let past = context.lessons.pasts.get(&service.uid).cloned().unwrap_or_default();
         match Task::of(context, service, past) {
             Ok(task) => tasks.push(task),
-            Err(refusal) => drop(plan.refusals.insert(service.uid.clone(), refusal)),
+            Err(failure) => drop(plan.refusals.insert(service.uid.clone(), failure)),
         }
     }
     for (index, task) in tasks.iter().enumerate() {
@@ -153,7 +152,7 @@ fn tasks<'a>(context: &'a Context<'a>, services: &[&'a Service], plan: &mut Plan
                 plan.warn(tasks[index].service, warnings);
                 tasks[index].place = Some(place);
             }
-            Err(refusal) => plan.refuse(&tasks[index], refusal),
+            Err(failure) => plan.refuse(&tasks[index], failure),
         }
     }
     tasks
@@ -170,7 +169,7 @@ fn stages(context: &Context, tasks: &[Task], plan: &mut Plan) {
     // What goes is shut before it goes, unless that would cost a second write of the group.
     let staying = tasks.iter().filter(|task| !task.is_removed());
     let staying: BTreeSet<_> = staying.map(|task| &task.service.uid).collect();
-    let is_for_stayer = |write: &Write| write.holds_up().any(|uid| staying.contains(uid));
+    let is_for_stayer = |step: &Step| step.holds_up().any(|uid| staying.contains(uid));
     let only_removals = !balancers.is_empty()
         && !vacated.iter().chain(&balancers).chain(&unaddressed).any(is_for_stayer);
     let shut = if only_removals { std::mem::take(&mut security) } else { Vec::new() };
@@ -208,7 +207,7 @@ fn conclude(
 ) {
     let pending = plan.pending();
     let deserted = membership::deserted(context.scope, context.nodes);
-    let deserted = deserted.into_iter().find(|balancer| context.memory.may_await(&balancer.id));
+    let deserted = deserted.into_iter().find(|balancer| context.lessons.may_await(&balancer.id));
     for task in tasks {
         let uid = &task.service.uid;
         let stuck = stuck.remove(uid);
@@ -229,7 +228,7 @@ fn conclude(
             continue;
         }
         let outcome = match (&task.place, stuck, deserted) {
-            (None, Some(why), _) => Refusal::blocked(why).into(),
+            (None, Some(why), _) => Failure::blocked(why).into(),
             (None, None, Some(balancer)) => {
                 plan.awaiting.insert(uid.clone(), balancer.id.clone());
                 continue;
@@ -255,22 +254,22 @@ fn status(service: &Service, mut own: Vec<IpAddr>, additional: &[IpAddr]) -> Vec
 }
 
 /// Waits for frontends to which Azure has yet to give an address.
-fn unaddressed(tasks: &[Task]) -> Vec<Write> {
+fn unaddressed(tasks: &[Task]) -> Vec<Step> {
     let mut waits = BTreeMap::new();
     for task in tasks.iter().filter(|task| task.fronts().iter().any(|f| f.address.is_none())) {
         let Some(place) = &task.place else { continue };
-        let wait = waits.entry(&place.balancer).or_insert_with(|| Write::to(&place.balancer, None));
+        let wait = waits.entry(&place.balancer).or_insert_with(|| Step::to(&place.balancer, None));
         wait.dependants.insert(task.service.uid.clone());
     }
     waits.into_values().collect()
 }
 
-impl Memory {
+impl Lessons {
     /// A restored resource is written even if no Service is left to change it.
-    fn undo(&self, kind: &'static str, write: &mut Write) {
-        let id = &write.id;
-        if write.changes.is_empty() && self.restored.contains(id) && !self.stubborn.contains(id) {
-            write.note(None, What::update(kind, id.name()).detail("undoing a failed write"));
+    fn undo(&self, kind: &'static str, step: &mut Step) {
+        let id = &step.id;
+        if step.changes.is_empty() && self.restored.contains(id) && !self.stubborn.contains(id) {
+            step.note(None, What::update(kind, id.name()).detail("undoing a failed write"));
         }
     }
 

@@ -1,31 +1,33 @@
-//! Ties the jobs, the client and the settings to the controller's loop.
+//! The provider as the loop sees it.
 
 use std::{
-    collections::BTreeSet,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
+use futures_util::FutureExt;
 use kubelane_controller::{
-    Batch, Cause, CloudConfig, Cluster, Forbidden, Hop, Intent, Lock, Needs, Outcome, Permit,
-    Preview, Provider, Report, Reporter, Service,
+    Batch, Cause, CloudConfig, Cluster, Hop, Intent, Lock, Needs, Outcome, Preview, Provider,
+    Service,
 };
 use kubelane_daemon::metrics::Page;
-use kubelane_rest::Error;
+use kubelane_rest::lock;
 
 use crate::{
     arm::{self, Arm, ResourceId},
-    cloud::Cloud,
-    config::{Config, Settings},
-    execute::{self, Turn},
-    job::{Services, Upkeep},
+    memory::Memory,
     metrics::Operations,
-    plan::{Memory, membership, orphans},
-    recent::Recent,
+    observe::look,
+    observed::Observed,
+    orphans::orphans,
+    plan::membership,
+    preview::preview,
+    reconcile::{self, Services, Turn, Upkeep},
     scope::Scope,
+    settings::Config,
     trace,
 };
 
@@ -41,7 +43,7 @@ pub struct Azure {
 struct State {
     config: Arc<Config>,
     arm: Arc<Arm>,
-    recent: Recent,
+    memory: Memory,
 }
 
 impl Provider for Azure {
@@ -51,7 +53,7 @@ impl Provider for Azure {
         let (config, requests) = (Config::load(&source)?, Arc::<arm::Metrics>::default());
         let arm = Arc::new(Arm::new(&config.connection, requests.clone())?);
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        let state = Mutex::new(State { config: Arc::new(config), arm, recent: Recent::default() });
+        let state = Mutex::new(State { config: Arc::new(config), arm, memory: Memory::default() });
         Ok(Self {
             source,
             state,
@@ -92,107 +94,36 @@ impl Provider for Azure {
         vec!["security group".into()]
     }
 
-    async fn reconcile(&self, batch: Batch) {
-        let ((config, arm), started) = (self.current(), Instant::now());
-        self.state().recent.see(&batch.cluster);
-        let answer = |service: &Service, outcome: Outcome| {
-            let removed = service.intent == Intent::Remove;
-            let request =
-                if removed { "ensure_loadbalancer_deleted" } else { "ensure_loadbalancer" };
-            if !matches!(outcome, Outcome::Waiting { .. }) {
-                let (name, failed) =
-                    (service.name.as_str(), matches!(outcome, Outcome::Failed { .. }));
-                self.operations.observe(&config.settings, request, name, started.elapsed(), failed);
-            }
-            if let Some(after) = self.state().recent.revisit(service, &outcome, Instant::now()) {
-                batch.reporter.revisit(service, after);
-            }
-            batch.reporter.answer(service, outcome);
-        };
-        let _turn = self.turn.lock().await;
-        let memory = self.state().recent.memory(Instant::now());
-        let mut job = Services::new(&config.settings, &batch, memory, &answer);
-        let cloud = execute::run(&arm, &mut job, &batch.permit, None).await;
-        self.state().recent.read(&config.settings, &cloud);
-        self.state().recent.start_waiting(job.awaiting, Instant::now());
+    fn reconcile(&self, batch: Batch) -> impl Future<Output = ()> + Send {
+        self.serve(batch).boxed()
     }
 
-    async fn maintain(&self, batch: Batch) -> Result<(), Cause> {
-        let ((config, arm), started) = (self.current(), Instant::now());
-        self.state().recent.see(&batch.cluster);
-        let cluster = || self.state().recent.cluster();
-        let mut job = Upkeep::new(&config.settings, &cluster, &batch.reporter);
-        let agenda = self.state().recent.agenda();
-        let mut cloud = execute::run(&arm, &mut job, &batch.permit, Some(&self.turn)).await;
-        let Upkeep { errors, skipped, .. } = job;
-        self.state().recent.read(&config.settings, &cloud);
-        let is_resolved = |id: &ResourceId| membership::is_resolved(&cloud, id);
-        self.state().recent.kept_up(agenda, errors.is_empty(), is_resolved, Instant::now());
-        for node in self.state().recent.newly_skipped(skipped) {
-            tracing::warn!("left out of its pools: {node}");
-        }
-        self.operations.observe(
-            &config.settings,
-            "update_loadbalancer",
-            "",
-            started.elapsed(),
-            !errors.is_empty(),
-        );
-        if !self.orphans_sought.swap(true, Relaxed) {
-            let found = look(&arm, &config.settings, &cluster(), &mut cloud, orphans::find).await;
-            for orphan in found.unwrap_or_default() {
-                tracing::warn!(
-                    "{} {} belongs to no Service: {}",
-                    orphan.kind,
-                    orphan.name,
-                    orphan.detail
-                );
-            }
-        }
-        summary(&errors).map_or(Ok(()), |text| Err(text.into()))
+    fn maintain(&self, batch: Batch) -> impl Future<Output = Result<(), Cause>> + Send {
+        self.keep_up(batch).boxed()
     }
 
-    async fn preview(&self, cluster: Arc<Cluster>) -> Result<Preview, Cause> {
-        let ((config, arm), mut cloud) = (self.current(), Cloud::default());
-        let settings = &config.settings;
-        let orphans = look(&arm, settings, &cluster, &mut cloud, orphans::find).await?;
-        let (reporter, mut reports) = Reporter::channel();
-        let mut services = cluster.services.clone();
-        services.retain(|service| service.intent != Intent::Leave);
-        services.sort_by_key(|service| service.created);
-        let permit = Permit::new(|| Err(Forbidden::ReadOnly));
-        let batch = Batch { services, cluster: cluster.clone(), permit, reporter };
-        let answer = |service: &Service, outcome| batch.reporter.answer(service, outcome);
-        let mut job = Services::new(settings, &batch, Memory::default(), &answer);
-        execute::rehearse(&arm, &mut job, &mut cloud).await;
-        let current = || cluster.clone();
-        let mut upkeep = Upkeep::new(settings, &current, &batch.reporter);
-        execute::rehearse(&arm, &mut upkeep, &mut cloud).await;
-        upkeep.skipped.iter().for_each(|node| tracing::warn!("left out of its pools: {node}"));
-        summary(&upkeep.errors).map_or(Ok(()), Err)?;
-
-        let mut preview = Preview { orphans, ..Preview::default() };
-        let name =
-            |uid: String| batch.services.iter().find(|s| s.uid == uid).map(|s| s.name.clone());
-        while let Ok(report) = reports.try_recv() {
-            match report {
-                Report::Changing(change) => preview.changes.push(change),
-                Report::Warn { uid, message, .. } => {
-                    preview.warnings.extend(name(uid).zip(Some(message)))
-                }
-                Report::Answer { uid, outcome: Outcome::Failed { message, .. } } => {
-                    preview.refusals.extend(name(uid).zip(Some(message)));
-                }
-                _ => {}
-            }
+    fn preview(
+        &self,
+        cluster: Arc<Cluster>,
+    ) -> impl Future<Output = Result<Preview, Cause>> + Send {
+        async move {
+            let (config, arm) = self.current();
+            preview(&arm, &config.settings, cluster).await
         }
-        Ok(preview)
+        .boxed()
     }
 
-    async fn trace(&self, cluster: Arc<Cluster>, service: Arc<Service>) -> Result<Vec<Hop>, Cause> {
-        let (config, arm) = self.current();
-        let describe = |scope: &Scope| trace::trace(scope, &service);
-        Ok(look(&arm, &config.settings, &cluster, &mut Cloud::default(), describe).await?)
+    fn trace(
+        &self,
+        cluster: Arc<Cluster>,
+        service: Arc<Service>,
+    ) -> impl Future<Output = Result<Vec<Hop>, Cause>> + Send {
+        async move {
+            let (config, arm) = self.current();
+            let describe = |scope: &Scope| trace::trace(scope, &service);
+            Ok(look(&arm, &config.settings, &cluster, &mut Observed::default(), describe).await?)
+        }
+        .boxed()
     }
 
     fn write_metrics(&self, page: &mut Page) {
@@ -202,6 +133,66 @@ impl Provider for Azure {
 }
 
 impl Azure {
+    async fn serve(&self, batch: Batch) {
+        let ((config, arm), started) = (self.current(), Instant::now());
+        self.state().memory.see(&batch.cluster);
+        let answer = |service: &Service, outcome: Outcome| {
+            let removed = service.intent == Intent::Remove;
+            let request =
+                if removed { "ensure_loadbalancer_deleted" } else { "ensure_loadbalancer" };
+            if !matches!(outcome, Outcome::Waiting { .. }) {
+                let (name, failed) =
+                    (service.name.as_str(), matches!(outcome, Outcome::Failed { .. }));
+                self.operations.observe(&config.settings, request, name, started.elapsed(), failed);
+            }
+            if let Some(after) = self.state().memory.revisit(service, &outcome, Instant::now()) {
+                batch.reporter.revisit(service, after);
+            }
+            batch.reporter.answer(service, outcome);
+        };
+        let _turn = self.turn.lock().await;
+        let lessons = self.state().memory.lessons(Instant::now());
+        let mut job = Services::new(&config.settings, &batch, lessons, &answer);
+        let observed = reconcile::run(&arm, &mut job, &batch.permit, None).await;
+        self.state().memory.read(&config.settings, &observed);
+        self.state().memory.start_waiting(job.awaiting, Instant::now());
+    }
+
+    async fn keep_up(&self, batch: Batch) -> Result<(), Cause> {
+        let ((config, arm), started) = (self.current(), Instant::now());
+        self.state().memory.see(&batch.cluster);
+        let cluster = || self.state().memory.cluster();
+        let mut job = Upkeep::new(&config.settings, &cluster, &batch.reporter);
+        let agenda = self.state().memory.agenda();
+        let mut observed = reconcile::run(&arm, &mut job, &batch.permit, Some(&self.turn)).await;
+        let (outcome, skipped) = (job.outcome(), job.skipped);
+        self.state().memory.read(&config.settings, &observed);
+        let is_resolved = |id: &ResourceId| membership::is_resolved(&observed, id);
+        self.state().memory.kept_up(agenda, outcome.is_ok(), is_resolved, Instant::now());
+        for node in self.state().memory.newly_skipped(skipped) {
+            tracing::warn!("left out of its pools: {node}");
+        }
+        self.operations.observe(
+            &config.settings,
+            "update_loadbalancer",
+            "",
+            started.elapsed(),
+            outcome.is_err(),
+        );
+        if !self.orphans_sought.swap(true, Relaxed) {
+            let found = look(&arm, &config.settings, &cluster(), &mut observed, orphans).await;
+            for orphan in found.unwrap_or_default() {
+                tracing::warn!(
+                    "{} {} belongs to no Service: {}",
+                    orphan.kind,
+                    orphan.name,
+                    orphan.detail
+                );
+            }
+        }
+        Ok(outcome?)
+    }
+
     /// A job keeps the settings that it started with.
     fn current(&self) -> (Arc<Config>, Arc<Arm>) {
         let state = self.state();
@@ -209,36 +200,8 @@ impl Azure {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
-}
-
-/// Reads until `view` has all that it asks for.
-async fn look<T>(
-    arm: &Arm,
-    settings: &Settings,
-    cluster: &Cluster,
-    cloud: &mut Cloud,
-    view: impl Fn(&Scope) -> Result<T, Error>,
-) -> Result<T, Error> {
-    loop {
-        let unread = {
-            let scope = Scope::new(settings, cluster, cloud);
-            let seen = view(&scope);
-            if scope.unread().is_empty() {
-                return seen;
-            }
-            scope.unread()
-        };
-        execute::read(arm, cloud, unread).await;
-    }
-}
-
-fn summary(errors: &BTreeSet<String>) -> Option<String> {
-    let shown: Vec<_> = errors.iter().take(3).map(String::as_str).collect();
-    let more = Some(errors.len() - shown.len()).filter(|more| *more > 0);
-    let more = more.map(|more| format!("; and {more} more")).unwrap_or_default();
-    (!errors.is_empty()).then(|| format!("keeping the pools up: {}{more}", shown.join("; ")))
 }
 
 const AKS_LOCK: Lock = Lock {

@@ -8,21 +8,21 @@ use serde_json::{Value, json};
 
 use crate::{
     arm::ResourceId,
-    cloud::{Cloud, Found, Read, Resource},
-    config::{PoolType, Settings, Sku},
     json::{field, same},
+    observed::{Found, Observed, Read, Resource},
+    settings::{PoolType, Settings, Sku},
 };
 
 pub struct Scope<'a> {
     pub settings: &'a Settings,
     pub cluster: &'a Cluster,
-    cloud: &'a Cloud,
+    observed: &'a Observed,
     unread: RefCell<BTreeSet<Read>>,
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(settings: &'a Settings, cluster: &'a Cluster, cloud: &'a Cloud) -> Self {
-        Self { settings, cluster, cloud, unread: RefCell::default() }
+    pub fn new(settings: &'a Settings, cluster: &'a Cluster, observed: &'a Observed) -> Self {
+        Self { settings, cluster, observed, unread: RefCell::default() }
     }
 
     /// What was asked for in vain. A plan made without it is void.
@@ -31,12 +31,12 @@ impl<'a> Scope<'a> {
     }
 
     pub fn list(&self, collection: &ResourceId) -> Result<&'a Found, Error> {
-        self.answer(self.cloud.reading(collection), || Read::List(collection.clone()))
+        self.answer(self.observed.reading(collection), || Read::List(collection.clone()))
     }
 
     /// Reads one resource alone, which needs no right to its neighbours.
     pub fn get(&self, id: &ResourceId) -> Result<Option<&'a Resource>, Error> {
-        Ok(self.answer(self.cloud.reading(id), || Read::One(id.clone()))?.values().next())
+        Ok(self.answer(self.observed.reading(id), || Read::One(id.clone()))?.values().next())
     }
 
     /// Looks for a resource in the list of its group.
@@ -51,7 +51,7 @@ impl<'a> Scope<'a> {
         if !self.is_standard() || extended_location.is_some() || *azure_stack {
             return Ok(&[]);
         }
-        self.answer(self.cloud.zones.as_ref(), || Read::Zones(self.settings.location.clone()))
+        self.answer(self.observed.zones.as_ref(), || Read::Zones(self.settings.location.clone()))
             .map(Vec::as_slice)
     }
 

@@ -15,7 +15,7 @@ mod selection;
 mod view;
 mod world;
 
-use kubelane_controller::{Intent, Port, Service};
+use kubelane_controller::{Intent, Port, Service, samples};
 use kubelane_model::{Family, Name, Protocol};
 use world::World;
 
@@ -24,22 +24,7 @@ use crate::names;
 /// A public IPv4 Service on TCP port 80. `name` may have a namespace.
 fn service(name: &str, annotations: &[(&str, &str)]) -> Service {
     let (namespace, short) = name.split_once('/').unwrap_or(("default", name));
-    let mut service = Service {
-        name: Name::new(namespace, short),
-        uid: names::digest(name),
-        created: 0,
-        intent: Intent::Ensure,
-        labels: Default::default(),
-        annotations: Default::default(),
-        ports: Vec::new(),
-        families: vec![Family::V4],
-        local: false,
-        health_check_node_port: None,
-        affinity: false,
-        load_balancer_ip: None,
-        source_ranges: Vec::new(),
-        ingress: Vec::new(),
-    };
+    let mut service = samples::service(Name::new(namespace, short), names::digest(name));
     annotations.iter().for_each(|(key, value)| service.annotate(key, value));
     service.on(&[(Protocol::Tcp, 80)])
 }

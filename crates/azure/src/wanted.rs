@@ -16,11 +16,11 @@ pub use rules::{Probe, Rule, has_no_rule, wants_no_rules};
 
 use crate::{
     arm::ResourceId,
-    config::parse_tags,
+    failure::{Failure, Warning},
     json::same,
     scope::Scope,
+    settings::parse_tags,
     tags::{self, Tags},
-    verdict::{Refusal, Warning},
 };
 
 pub struct Wanted {
@@ -70,12 +70,12 @@ impl Wanted {
         scope: &Scope,
         service: &Service,
         has_internal: Option<bool>,
-    ) -> (Result<Self, Refusal>, Vec<Warning>) {
+    ) -> (Result<Self, Failure>, Vec<Warning>) {
         let notes = Annotations::of(service);
         (Self::read(scope, &notes, has_internal), notes.into_warnings())
     }
 
-    fn read(scope: &Scope, notes: &Annotations, has: Option<bool>) -> Result<Self, Refusal> {
+    fn read(scope: &Scope, notes: &Annotations, has: Option<bool>) -> Result<Self, Failure> {
         let service = notes.service;
         let internal = is_internal(notes, has)?;
         // Upstream opens no port of a Service that says `True`, so neither do we.
@@ -83,7 +83,7 @@ impl Wanted {
         let access = Access::of(notes, closed);
         access.check(notes)?;
         if service.ports.is_empty() || service.families.is_empty() {
-            return Err(Refusal::invalid("the Service needs a port and an IP family"));
+            return Err(Failure::invalid("the Service needs a port and an IP family"));
         }
         let subnet = if internal { notes.name(SUBNET)? } else { None };
         let link = Link::of(scope, notes, internal, subnet)?;
@@ -126,20 +126,20 @@ impl Wanted {
 }
 
 /// Only `true` has always meant internal. Anything close to it must not become public by mistake.
-fn is_internal(notes: &Annotations, has_internal: Option<bool>) -> Result<bool, Refusal> {
+fn is_internal(notes: &Annotations, has_internal: Option<bool>) -> Result<bool, Failure> {
     let text = match notes.raw(INTERNAL) {
         Some("true") => return Ok(true),
         Some(text) if !text.trim().is_empty() && !same(text.trim(), "false") => text,
         _ => return Ok(false),
     };
-    let refusal = annotations::invalid(INTERNAL, text, "must be exactly \"true\" or \"false\"");
-    let Some(internal) = has_internal else { return Err(refusal) };
+    let failure = annotations::invalid(INTERNAL, text, "must be exactly \"true\" or \"false\"");
+    let Some(internal) = has_internal else { return Err(failure) };
     let kind = if internal { "internal" } else { "public" };
-    notes.warn("AmbiguousAnnotation", format!("{}; the {kind} frontend stays", refusal.message));
+    notes.warn("AmbiguousAnnotation", format!("{}; the {kind} frontend stays", failure.message));
     Ok(internal)
 }
 
-fn pin(scope: &Scope, notes: &Annotations, family: Family, internal: bool) -> Result<Pin, Refusal> {
+fn pin(scope: &Scope, notes: &Annotations, family: Family, internal: bool) -> Result<Pin, Failure> {
     let key = |plain: &str| {
         let own = format!("{plain}-ipv6");
         let alone = notes.service.families.len() == 1 && notes.text(&own).is_none();
@@ -168,7 +168,7 @@ fn pin(scope: &Scope, notes: &Annotations, family: Family, internal: bool) -> Re
     let text = notes.service.load_balancer_ip.as_deref().unwrap_or_default().trim();
     match text.parse() {
         Ok(ip) if family.holds(ip) => Ok(Pin::Address(ip)),
-        Err(_) if !text.is_empty() => Err(Refusal::invalid(format!(
+        Err(_) if !text.is_empty() => Err(Failure::invalid(format!(
             "spec.loadBalancerIP: {} is not an IP address",
             annotations::quoted(text)
         ))),
@@ -176,7 +176,7 @@ fn pin(scope: &Scope, notes: &Annotations, family: Family, internal: bool) -> Re
     }
 }
 
-fn choice(scope: &Scope, notes: &Annotations, sides: &[Side]) -> Result<Choice, Refusal> {
+fn choice(scope: &Scope, notes: &Annotations, sides: &[Side]) -> Result<Choice, Failure> {
     if !scope.is_multiple() {
         notes.ignore(&[CONFIGURATIONS], "there are no multipleStandardLoadBalancerConfigurations");
     }
@@ -199,7 +199,7 @@ fn choice(scope: &Scope, notes: &Annotations, sides: &[Side]) -> Result<Choice, 
     Ok(Choice::Configurations(names))
 }
 
-fn tag_list(notes: &Annotations, key: &str, list: &str) -> Result<Tags, Refusal> {
+fn tag_list(notes: &Annotations, key: &str, list: &str) -> Result<Tags, Failure> {
     let (tags, malformed) = parse_tags(list);
     let marks = tags.keys().filter(|name| key == PIP_TAGS && tags::is_mark(name));
     for entry in malformed.iter().chain(marks) {
@@ -212,7 +212,7 @@ fn tag_list(notes: &Annotations, key: &str, list: &str) -> Result<Tags, Refusal>
     }
 }
 
-fn address(key: &str, text: &str) -> Result<IpAddr, Refusal> {
+fn address(key: &str, text: &str) -> Result<IpAddr, Failure> {
     text.parse().map_err(|_| annotations::invalid(key, text, "is not an IP address"))
 }
 

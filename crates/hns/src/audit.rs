@@ -7,9 +7,8 @@ use serde_json::Value;
 use crate::{
     Api, CallError, Guid, Kind,
     client::Client,
-    document,
-    held::{Held, Seen},
-    observe,
+    document, observe,
+    observed::{Observed, Seen},
 };
 
 #[derive(Debug, Default)]
@@ -30,15 +29,15 @@ impl Audit {
     pub fn advance(
         &mut self,
         client: &Client<impl Api>,
-        held: &Held,
+        observed: &Observed,
     ) -> Result<Progress, CallError> {
         if self.unread.is_empty() {
             let mut listed: BTreeSet<_> = client.list(Kind::Balancer, None)?.into_iter().collect();
-            listed.retain(|id| !held.unreadable.contains_key(id));
-            if !listed.iter().eq(held.balancers().keys()) {
+            listed.retain(|id| !observed.unreadable.contains_key(id));
+            if !listed.iter().eq(observed.balancers().keys()) {
                 return Ok(Progress::Drifted);
             }
-            self.unread.extend(held.endpoints().keys().map(|id| (Kind::Endpoint, *id)));
+            self.unread.extend(observed.endpoints().keys().map(|id| (Kind::Endpoint, *id)));
             self.unread.extend(listed.into_iter().map(|id| (Kind::Balancer, id)));
         }
         for _ in 0..STRIDE {
@@ -46,13 +45,13 @@ impl Audit {
             let Some((kind, id)) = self.unread.pop() else { break };
             let read = match client.read(kind, id) {
                 Ok(Some(read)) => read,
-                Err(error) if observe::is_outage(client, &held.network, error.code) => {
+                Err(error) if observe::is_outage(client, &observed.network, error.code) => {
                     return Err(error);
                 }
                 _ => continue,
             };
-            if differs(held.balancers(), id, &read, document::read_balancer)
-                || differs(held.endpoints(), id, &read, document::read_endpoint)
+            if differs(observed.balancers(), id, &read, document::read_balancer)
+                || differs(observed.endpoints(), id, &read, document::read_endpoint)
             {
                 return Ok(Progress::Drifted);
             }

@@ -18,7 +18,7 @@ pub struct Backlog {
 type Trigger = (Family, SystemTime);
 
 impl Backlog {
-    /// Takes what a sync was given and who [lags](crate::Plane::lagging). Returns what may be told.
+    /// Takes what a sync was given and who [lags](crate::DataPlane::lagging). Returns what may be told.
     pub fn release(&mut self, checkout: Checkout, lagging: &BTreeSet<&Name>) -> Checkout {
         let mut names = BTreeSet::new();
         for update in checkout.updates {
@@ -35,12 +35,12 @@ impl Backlog {
         }
         let excess = self.triggers.len().saturating_sub(MAX_CHECKOUTS);
         let mut triggers = Vec::new();
-        for (age, (mut names, held)) in mem::take(&mut self.triggers).into_iter().enumerate() {
+        for (age, (mut names, observed)) in mem::take(&mut self.triggers).into_iter().enumerate() {
             names.retain(|name| lagging.contains(name));
             if names.is_empty() || age < excess {
-                triggers.extend(held);
+                triggers.extend(observed);
             } else {
-                self.triggers.push((names, held));
+                self.triggers.push((names, observed));
             }
         }
         Checkout { updates, triggers, udp: Vec::new() }

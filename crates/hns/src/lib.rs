@@ -1,9 +1,19 @@
 //! Routes to objects of Windows' Host Network Service (HNS), which forwards the packets.
 //!
-//! What the routes want and what HNS holds give a [`Plan`]. A [`Plane`] reads, plans and writes
-//! until the plan is empty. Only the binding of the DLLs needs Windows.
+//! | Stage | Module | Here |
+//! |---|---|---|
+//! | Settings | `settings` | The network, DSR, and what each version of HNS can do |
+//! | Want | `wanted` | The routes, by frontend and by address |
+//! | Observe | `observe`, `observed` | Endpoints and load balancers; `audit` finds drift |
+//! | Plan | `plan`, `step` | A step writes or deletes one object |
+//! | Apply | `apply` | One step at a time, as `pace` allows |
+//! | Drive | `plane` | [`DataPlane`] reads, plans and writes until the plan is empty |
+//! | Show | `plane::preview` | Each step, with what it would replace |
+//!
+//! Calls go through `client` to an [`Api`]. Only `dll`, the real one, needs Windows.
 
 mod api;
+mod apply;
 mod audit;
 mod backlog;
 mod client;
@@ -11,17 +21,17 @@ mod client;
 mod dll;
 mod document;
 mod error;
-mod execute;
 mod finding;
 mod grace;
-mod held;
 mod id;
 mod object;
 mod observe;
+mod observed;
 mod pace;
 mod plan;
 mod plane;
 mod settings;
+mod step;
 mod wanted;
 
 pub use api::{Api, Handle, Kind, Reply};
@@ -32,7 +42,12 @@ pub use dll::Dll;
 pub use error::{CallError, Code, Error};
 pub use finding::{Finding, Issue};
 pub use id::{Guid, Mac};
+pub use kubelane_model::Action as Verb;
 pub use object::{Balancer, Endpoint, Role, Shape};
-pub use plan::{Plan, Step, Verb, Way};
-pub use plane::{Effect, Failure, Pairing, Plane, Preview, Report, cleanup, compare, version};
+pub use plan::Plan;
+pub use plane::{DataPlane, Effect, Failure, Pairing, Preview, Report, cleanup, compare, version};
 pub use settings::{Settings, Version};
+pub use step::{Step, Way};
+
+/// Another name for [`DataPlane`].
+pub type Plane<A> = DataPlane<A>;

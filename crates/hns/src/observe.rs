@@ -11,8 +11,8 @@ use crate::{
     Api, CallError, Code, Endpoint, Error, Guid, Kind,
     client::Client,
     document,
-    held::{Held, Seen, Unreadable},
     object::Network,
+    observed::{Observed, Seen, Unreadable},
 };
 
 pub fn network(client: &Client<impl Api>, name: &str) -> Result<Network, Error> {
@@ -44,29 +44,29 @@ impl Reader {
         &mut self,
         client: &Client<impl Api>,
         network: Network,
-        earlier: Option<&Held>,
+        earlier: Option<&Observed>,
         trusted: &dyn Fn(Guid) -> bool,
-    ) -> Result<Held, CallError> {
+    ) -> Result<Observed, CallError> {
         let mut pass = Pass { client, network: &network, trusted, unreadable: Unreadable::new() };
         // In this order, an endpoint that comes or goes meanwhile makes no load balancer look foreign.
-        let (kind, known) = (Kind::Balancer, earlier.map(Held::balancers));
+        let (kind, known) = (Kind::Balancer, earlier.map(Observed::balancers));
         let balancers =
             pass.read(kind, client.list(kind, None)?, known, document::read_balancer)?;
         let ours = endpoint_ids(client, network.id)?;
         let all: BTreeSet<_> = client.list(Kind::Endpoint, None)?.into_iter().collect();
 
-        let mut held = Held::new(network.clone());
+        let mut observed = Observed::new(network.clone());
         for (id, balancer) in balancers {
             let foreign =
                 balancer.read.backends.iter().any(|e| all.contains(e) && !ours.contains(e));
-            held.put_balancer(id, balancer, foreign);
+            observed.put_balancer(id, balancer, foreign);
         }
-        let known = earlier.map(Held::endpoints);
+        let known = earlier.map(Observed::endpoints);
         for (id, endpoint) in pass.read(Kind::Endpoint, ours, known, document::read_endpoint)? {
-            held.put_endpoint(id, endpoint);
+            observed.put_endpoint(id, endpoint);
         }
-        held.unreadable = self.set_aside(pass.unreadable)?;
-        Ok(held)
+        observed.unreadable = self.set_aside(pass.unreadable)?;
+        Ok(observed)
     }
 
     /// Catches up with the endpoints that came and went, and returns them. With none, it is one
@@ -74,22 +74,22 @@ impl Reader {
     pub fn endpoints(
         &mut self,
         client: &Client<impl Api>,
-        held: &mut Held,
+        observed: &mut Observed,
     ) -> Result<Vec<Endpoint>, CallError> {
-        let listed = endpoint_ids(client, held.network.id)?;
-        let mut unreadable = held.unreadable.clone();
+        let listed = endpoint_ids(client, observed.network.id)?;
+        let mut unreadable = observed.unreadable.clone();
         unreadable.retain(|_, (kind, _)| matches!(kind, Kind::Balancer));
-        let mut pass = Pass { client, network: &held.network, trusted: &|_| false, unreadable };
-        let new = listed.iter().copied().filter(|id| !held.endpoints().contains_key(id));
+        let mut pass = Pass { client, network: &observed.network, trusted: &|_| false, unreadable };
+        let new = listed.iter().copied().filter(|id| !observed.endpoints().contains_key(id));
         let new = pass.read(Kind::Endpoint, new, None, document::read_endpoint)?;
-        held.unreadable = self.set_aside(pass.unreadable)?;
+        observed.unreadable = self.set_aside(pass.unreadable)?;
         let gone: Vec<_> =
-            held.endpoints().keys().copied().filter(|id| !listed.contains(id)).collect();
+            observed.endpoints().keys().copied().filter(|id| !listed.contains(id)).collect();
         let mut changed: Vec<_> =
-            gone.into_iter().filter_map(|id| held.remove_endpoint(id)).collect();
+            gone.into_iter().filter_map(|id| observed.remove_endpoint(id)).collect();
         for (id, endpoint) in new {
             changed.push(endpoint.read.clone());
-            held.put_endpoint(id, endpoint);
+            observed.put_endpoint(id, endpoint);
         }
         Ok(changed)
     }

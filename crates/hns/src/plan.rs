@@ -1,7 +1,8 @@
 //! Decides how HNS must change. No I/O happens here.
 
 mod intent;
-mod step;
+mod removal;
+mod scope;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,17 +11,18 @@ use std::{
     time::Instant,
 };
 
+use intent::{Need, is_vital};
 use kubelane_model::{Frontend, Name};
 
 use crate::{
-    Balancer, Endpoint, Finding, Guid, Issue, Role, Shape,
-    held::Held,
+    Balancer, Endpoint, Finding, Guid, Issue, Role, Shape, Step, Way,
+    observed::Observed,
     pace::{Pace, Subject},
-    wanted::{Demand, Wanted},
+    wanted::Demand,
 };
 pub use intent::{Host, Intent};
-use intent::{Need, is_vital};
-pub use step::{Step, Verb, Way};
+pub use removal::removal;
+pub use scope::{Place, Scope};
 
 /// Steps in their order: each load balancer after its endpoints, then what is no longer used.
 #[derive(Debug, Default)]
@@ -44,50 +46,6 @@ impl fmt::Display for Plan {
     }
 }
 
-/// The part of HNS that a plan looks at.
-#[derive(Clone, Debug, Default)]
-pub struct Scope {
-    pub frontends: BTreeSet<Frontend>,
-    pub addresses: BTreeSet<IpAddr>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
-    Frontend(Frontend),
-    Address(IpAddr),
-    /// Every plan looks at it.
-    Node,
-}
-
-impl Scope {
-    pub fn len(&self) -> usize {
-        self.frontends.len() + self.addresses.len()
-    }
-
-    pub fn holds(&self, place: Place) -> bool {
-        match place {
-            Place::Frontend(frontend) => self.frontends.contains(&frontend),
-            Place::Address(ip) => self.addresses.contains(&ip),
-            Place::Node => true,
-        }
-    }
-
-    pub fn add(&mut self, other: Self) {
-        self.frontends.extend(other.frontends);
-        self.addresses.extend(other.addresses);
-    }
-
-    /// Adds the load balancers that list the addresses, or should.
-    pub fn widen(&mut self, wanted: &Wanted, held: &Held) {
-        let services: BTreeSet<_> =
-            self.addresses.iter().flat_map(|ip| wanted.users(*ip)).collect();
-        self.frontends.extend(services.into_iter().flat_map(|name| wanted.frontends_of(name)));
-        let endpoints = self.addresses.iter().flat_map(|ip| held.endpoints_at(*ip));
-        let shapes = endpoints.flat_map(|(id, _)| held.users(id)).map(|id| held.balancer(id).shape);
-        self.frontends.extend(shapes.flatten().map(|shape| shape.frontend));
-    }
-}
-
 /// What HNS has shown of itself beyond its version.
 #[derive(Debug)]
 pub struct Quirks {
@@ -105,7 +63,7 @@ impl Quirks {
 
 pub struct Planner<'a> {
     pub intent: Intent<'a>,
-    pub held: &'a Held,
+    pub observed: &'a Observed,
     pub quirks: &'a Quirks,
     pub pace: &'a Pace,
     pub now: Instant,
@@ -114,7 +72,7 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     pub fn plan(&self, scope: &Scope) -> Plan {
         let mut draft = Draft::default();
-        for (id, (_, error)) in &self.held.unreadable {
+        for (id, (_, error)) in &self.observed.unreadable {
             draft.note(Place::Node, None, Issue::Unreadable(*id, error.clone()));
         }
         scope.addresses.iter().for_each(|ip| self.write_endpoint(*ip, &mut draft));
@@ -145,13 +103,13 @@ impl Planner<'_> {
     }
 
     fn write_endpoint(&self, ip: IpAddr, draft: &mut Draft) {
-        let (old, new) = match (self.held.endpoint_for(ip), self.intent.need(ip)) {
+        let (old, new) = match (self.observed.endpoint_for(ip), self.intent.need(ip)) {
             (None, Need::Remote(new) | Need::Source(new)) => (Vec::new(), new),
-            (Some((_, held)), Need::Remote(new)) if !held.serves_as(&new) => {
-                if !self.held.endpoints_at(ip).all(|(_, old)| may_delete(self.held, old)) {
+            (Some((_, present)), Need::Remote(new)) if !present.serves_as(&new) => {
+                if !self.observed.endpoints_at(ip).all(|(_, old)| may_delete(self.observed, old)) {
                     return;
                 }
-                (self.held.endpoints_at(ip).map(|(id, _)| id).collect(), new)
+                (self.observed.endpoints_at(ip).map(|(id, _)| id).collect(), new)
             }
             _ => return,
         };
@@ -163,7 +121,7 @@ impl Planner<'_> {
 
     /// The endpoint that HNS holds for an address and that will stay.
     fn keeper(&self, ip: IpAddr) -> Option<(Guid, &Endpoint)> {
-        self.held.endpoint_for(ip).filter(|(_, endpoint)| {
+        self.observed.endpoint_for(ip).filter(|(_, endpoint)| {
             !endpoint.remote || matches!(self.intent.need(ip), Need::Remote(_) | Need::Source(_))
         })
     }
@@ -192,7 +150,7 @@ impl Planner<'_> {
     fn write_balancer(&self, demand: Demand, new: Balancer, draft: &mut Draft) {
         let (frontend, service) = (demand.frontend, &demand.service.name);
         let place = Place::Frontend(frontend);
-        if self.ours_at(frontend).any(|id| self.held.lists_unreadable(id)) {
+        if self.ours_at(frontend).any(|id| self.observed.lists_unreadable(id)) {
             return draft.note(place, Some(service), Issue::UnreadableBackend(frontend));
         }
         let ids = new.backends.iter().map(|ip| match draft.endpoints.contains_key(ip) {
@@ -201,8 +159,8 @@ impl Planner<'_> {
         });
         let ids: Option<BTreeSet<_>> = ids.collect();
         let fit = |id: &Guid| {
-            let shaped = self.held.has_shape(*id, new.shape);
-            (shaped, shaped && Some(&self.held.balancer(*id).backends) == ids.as_ref())
+            let shaped = self.observed.has_shape(*id, new.shape);
+            (shaped, shaped && Some(&self.observed.balancer(*id).backends) == ids.as_ref())
         };
         let best = self.ours_at(frontend).max_by_key(fit);
         // Rivals go first: HNS would refuse the write, or let them compete.
@@ -211,7 +169,7 @@ impl Planner<'_> {
         let way = match best.map(|id| (id, fit(&id))) {
             Some((id, (_, true))) => {
                 let (kept, sent) =
-                    (self.held.balancers()[&id].read.backends.len(), new.backends.len());
+                    (self.observed.balancers()[&id].read.backends.len(), new.backends.len());
                 if kept < sent {
                     draft.note(
                         place,
@@ -223,7 +181,7 @@ impl Planner<'_> {
             }
             Some((id, (true, _))) if self.quirks.can_modify(id) => Way::Modify(id),
             Some((id, _)) => Way::Replace(id),
-            None if self.held.balancers_at(frontend).next().is_none() => Way::Create,
+            None if self.observed.balancers_at(frontend).next().is_none() => Way::Create,
             None => return draft.note(place, Some(service), Issue::ForeignBalancer(frontend)),
         };
         let missing_source = self.missing_source(new.shape, draft);
@@ -252,22 +210,22 @@ impl Planner<'_> {
     fn must_rest(&self, frontend: Frontend, way: Way) -> bool {
         let Way::Replace(id) = way else { return false };
         self.pace.is_halted(frontend, self.now)
-            || self.pace.is_resting(frontend, self.now) && !self.held.lists_deleted(id)
+            || self.pace.is_resting(frontend, self.now) && !self.observed.lists_deleted(id)
     }
 
     fn ours_at(&self, frontend: Frontend) -> impl Iterator<Item = Guid> {
-        self.held.balancers_at(frontend).filter(|id| !self.held.is_foreign(*id))
+        self.observed.balancers_at(frontend).filter(|id| !self.observed.is_foreign(*id))
     }
 
     fn delete_balancer(&self, frontend: Frontend, id: Guid, draft: &mut Draft) {
         let demand = self.intent.wanted.demand(frontend);
-        if self.held.lists_unreadable(id) {
+        if self.observed.lists_unreadable(id) {
             let service = demand.map(|demand| &demand.service.name);
             let issue = Issue::UnreadableBackend(frontend);
             return draft.note(Place::Frontend(frontend), service, issue);
         }
         let claimed = demand.map(|demand| demand.role);
-        let role = claimed.or(self.held.balancer(id).shape.map(|shape| shape.role()));
+        let role = claimed.or(self.observed.balancer(id).shape.map(|shape| shape.role()));
         let step = Step::DeleteBalancer { id, frontend, role: role.unwrap_or(Role::ClusterIp) };
         if self.may_take(&step, draft) {
             draft.released.insert(id);
@@ -281,15 +239,15 @@ impl Planner<'_> {
         }
         let keeper = self.keeper(ip).map(|(id, _)| id);
         let spare = self
-            .held
+            .observed
             .endpoints_at(ip)
-            .filter(|(id, e)| may_delete(self.held, e) && Some(*id) != keeper);
+            .filter(|(id, e)| may_delete(self.observed, e) && Some(*id) != keeper);
         for (id, _) in spare {
-            if self.held.users(id).any(|user| self.held.is_foreign(user)) {
+            if self.observed.users(id).any(|user| self.observed.is_foreign(user)) {
                 continue;
             }
             let step = Step::DeleteEndpoint { id, ip };
-            if !self.held.users(id).all(|user| draft.released.contains(&user)) {
+            if !self.observed.users(id).all(|user| draft.released.contains(&user)) {
                 draft.plan.waiting.addresses.insert(ip);
             } else if self.may_take(&step, draft) {
                 draft.plan.steps.push(step);
@@ -322,25 +280,8 @@ impl Planner<'_> {
     }
 }
 
-/// Removes this network's load balancers and remote endpoints, but for one at `spared`.
-pub fn removal(held: &Held, spared: Option<IpAddr>) -> Vec<Step> {
-    let ours =
-        held.balancers().keys().filter(|id| !held.is_foreign(**id) && !held.lists_unreadable(**id));
-    let balancers = ours.filter_map(|&id| {
-        let shape = held.balancer(id).shape?;
-        Some(Step::DeleteBalancer { id, frontend: shape.frontend, role: shape.role() })
-    });
-    let endpoints = held.endpoints().iter().filter_map(|(&id, endpoint)| {
-        let ip = *endpoint.read.ips.first()?;
-        let free = held.users(id).all(|user| !held.is_foreign(user));
-        (may_delete(held, &endpoint.read) && free && Some(ip) != spared)
-            .then_some(Step::DeleteEndpoint { id, ip })
-    });
-    balancers.chain(endpoints).collect()
-}
-
-fn may_delete(held: &Held, endpoint: &Endpoint) -> bool {
-    endpoint.is_disposable() && !held.has_unreadable_balancer()
+fn may_delete(observed: &Observed, endpoint: &Endpoint) -> bool {
+    endpoint.is_disposable() && !observed.has_unreadable_balancer()
 }
 
 #[derive(Default)]

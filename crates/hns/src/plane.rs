@@ -12,23 +12,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kubelane_model::{Family, Name, Update};
+use kubelane_model::{Action, Family, Name, Update};
 
 use crate::{
-    Api, Calls, Code, Error, Finding, Guid, Issue, Plan, Role, Settings, Step, Verb, Version,
+    Api, Calls, Code, Error, Finding, Guid, Issue, Plan, Role, Settings, Step, Version, apply,
     audit::Audit,
     client::Client,
-    execute,
     grace::Grace,
-    held::Held,
     observe::{self, Reader},
+    observed::Observed,
     pace::Pace,
     plan::{self, Host, Intent, Place, Planner, Quirks, Scope},
     wanted::Wanted,
 };
 pub use preview::{Effect, Pairing, Preview, compare};
 
-pub struct Plane<A> {
+pub struct DataPlane<A> {
     client: Client<A>,
     reader: Reader,
     grace: Grace,
@@ -37,7 +36,7 @@ pub struct Plane<A> {
     host: Host,
     wanted: Wanted,
     /// None until the first whole read.
-    held: Option<Held>,
+    observed: Option<Observed>,
     quirks: Quirks,
     pace: Pace,
     /// What has changed since the last plan.
@@ -48,7 +47,7 @@ pub struct Plane<A> {
     audit: Audit,
     /// None until the first whole read.
     audit_at: Option<Instant>,
-    /// `held` cannot be trusted, so nothing may be planned before a whole read.
+    /// `observed` cannot be trusted, so nothing may be planned before a whole read.
     stale: bool,
     /// When the first retry is due of a write whose effect is unknown. It needs fresh lists.
     stale_at: Option<Instant>,
@@ -86,13 +85,13 @@ pub struct Report {
 /// A write of a load balancer that failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Failure {
-    pub verb: Verb,
+    pub verb: Action,
     pub family: Family,
     pub role: Role,
     pub code: Code,
 }
 
-impl<A: Api> Plane<A> {
+impl<A: Api> DataPlane<A> {
     /// Checks the version, and writes nothing.
     pub fn open(api: A, settings: Settings) -> Result<Self, Error> {
         let client = Client::new(api);
@@ -110,7 +109,7 @@ impl<A: Api> Plane<A> {
             version,
             host: Host::default(),
             wanted: Wanted::new(&settings),
-            held: None,
+            observed: None,
             quirks: Quirks {
                 modify_works: version.has_modify(),
                 affinity_refused: [].into(),
@@ -142,7 +141,7 @@ impl<A: Api> Plane<A> {
 
     /// Those that the node, HNS and the network all have.
     pub fn families(&self) -> Vec<Family> {
-        let served = |family: &Family| self.held.is_some() && self.intent().serves(*family);
+        let served = |family: &Family| self.observed.is_some() && self.intent().serves(*family);
         Family::ALL.into_iter().filter(served).collect()
     }
 
@@ -235,13 +234,13 @@ impl<A: Api> Plane<A> {
     }
 
     fn planner(&self, now: Instant) -> Planner<'_> {
-        let held = self.held.as_ref().expect(READ);
-        Planner { intent: self.intent(), held, quirks: &self.quirks, pace: &self.pace, now }
+        let observed = self.observed.as_ref().expect(READ);
+        Planner { intent: self.intent(), observed, quirks: &self.quirks, pace: &self.pace, now }
     }
 
     fn intent(&self) -> Intent<'_> {
-        let Self { settings, host, wanted, held, .. } = self;
-        let network = &held.as_ref().expect(READ).network;
+        let Self { settings, host, wanted, observed, .. } = self;
+        let network = &observed.as_ref().expect(READ).network;
         Intent { settings, version: self.version, host, network, wanted }
     }
 }
@@ -261,12 +260,12 @@ pub fn cleanup(
     let client = Client::new(api);
     let (network, mut reader) = (observe::network(&client, network)?, Reader::default());
     let mut read = || reader.everything(&client, network.clone(), None, &|_| false);
-    let mut held = read().or_else(|_| read())?;
-    let steps = plan::removal(&held, source_vip);
-    let failures = steps.iter().filter_map(|step| execute::take(&client, &mut held, step).err());
+    let mut observed = read().or_else(|_| read())?;
+    let steps = plan::removal(&observed, source_vip);
+    let failures = steps.iter().filter_map(|step| apply::take(&client, &mut observed, step).err());
     // One that fails does not save the others.
     let failure = failures.last().map(|(_, error)| error);
-    let unread = held.unreadable.into_values().next().map(|(_, error)| error);
+    let unread = observed.unreadable.into_values().next().map(|(_, error)| error);
     failure.or(unread).map_or(Ok(steps), |error| Err(error.into()))
 }
 

@@ -3,7 +3,7 @@
 use std::{env, process::ExitCode};
 
 use kubelane_controller::CloudConfig;
-use kubelane_openstack::config::Config;
+use kubelane_openstack::settings::Config;
 
 fn main() -> ExitCode {
     let Some(path) = env::args_os().nth(1) else {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use kubelane_controller::{Outcome, Retry};
 use kubelane_rest::{Error, ErrorKind};
 
-use crate::annotations::Invalid;
+use crate::wanted::annotations::Invalid;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {

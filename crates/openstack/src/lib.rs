@@ -1,34 +1,41 @@
 //! Load balancers on OpenStack Octavia.
 //!
-//! A pass over a Service checks what it asks for (`wanted`), reads the cloud (`find`, `observe`),
-//! decides every write (`plan`) and makes them (`execute`).
+//! | Stage | Module | Here |
+//! |---|---|---|
+//! | Settings | `settings` | `cloud.conf` and `clouds.yaml` |
+//! | Want | `wanted` | A Service's spec and annotations, checked |
+//! | Observe | `observe`, `observed` | Its balancers, floating IPs and security groups |
+//! | Plan | `plan`, `step` | All the steps for one Service; a step may use an earlier one's answer |
+//! | Apply | `apply` | One step at a time, each until the balancer is ACTIVE again |
+//! | Drive | `provider`, `reconcile` | [`OpenStack`] makes one pass over each Service of a batch |
+//! | Show | `preview`, `trace`, `orphans` | The dry run, the way to the nodes, and what is left over |
+//!
+//! Calls go through `cloud` to `session`. `names` and `ownership` tell what is ours.
 
-mod annotations;
+mod apply;
 mod cloud;
-pub mod config;
-mod execute;
 mod failure;
 mod features;
-mod find;
-mod job;
-mod matcher;
 mod memory;
+mod metrics;
 mod names;
-mod neutron;
 mod observe;
-mod operations;
+mod observed;
 mod orphans;
-mod placement;
+mod ownership;
 mod plan;
 mod preview;
 mod provider;
 mod reconcile;
-mod refusal;
 mod resources;
+mod scope;
 pub mod session;
+pub mod settings;
+mod step;
 #[cfg(test)]
 mod tests;
 mod trace;
 mod wanted;
 
 pub use provider::OpenStack;
+pub use settings as config;

@@ -2,10 +2,11 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, Weak},
     time::{Duration, Instant},
 };
 
+use kubelane_rest::lock;
 use serde_json::Value;
 
 #[derive(Default)]
@@ -51,7 +52,7 @@ impl Memory {
 
     /// Every Service's group goes on the same node ports, so the edits of one port take turns.
     pub fn turn_at(&self, port: &str) -> Arc<Turn> {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turns = lock(&self.turns);
         turns.retain(|_, turn| turn.strong_count() > 0);
         let turn = turns.get(port).and_then(Weak::upgrade).unwrap_or_default();
         turns.insert(port.to_owned(), Arc::downgrade(&turn));
@@ -67,7 +68,7 @@ impl Memory {
     }
 
     fn services(&self) -> MutexGuard<'_, HashMap<String, Recollection>> {
-        self.services.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.services)
     }
 }
 

@@ -1,134 +1,90 @@
 //! Reads what a plan needs, and no more.
 
-use std::{collections::BTreeMap, net::IpAddr};
+pub mod find;
+pub mod neutron;
+
+use std::net::IpAddr;
 
 use kubelane_model::{Family, parse_ip};
 
+use self::{
+    find::Found,
+    neutron::{external_network, groups, node_ports, node_subnet, subnets_of},
+};
 use crate::{
-    annotations::ADDRESS,
     cloud::{Cloud, get},
     failure::{Attempt, Failure},
-    features::Features,
-    find::{self, Found},
-    job::{Job, published},
-    neutron::{Groups, external_network, groups, node_ports, node_subnet, subnets_of},
-    placement::FloatingSubnet,
-    resources::{Balancer, FloatingIp, Port, State, Subnet, Tree},
+    observed::{Loose, Observed, Remains},
+    resources::{Balancer, State, Tree},
+    scope::{Scope, published},
     session::Resource,
-    wanted::Wanted,
+    wanted::{Wanted, annotations::ADDRESS, placement::FloatingSubnet},
 };
-
-#[derive(Debug, Default)]
-pub struct Observed {
-    pub tree: Option<Tree>,
-    /// Balancers to delete first: twins, and one that failed before it ever served.
-    pub discarded: Vec<Tree>,
-    /// Other balancers that serve the Service, which has moved from them.
-    pub former: Vec<Tree>,
-    pub loose: Loose,
-    /// Another balancer whose VIP is in the Service's status.
-    pub holder: Option<Balancer>,
-    /// Those that were asked for by id and exist.
-    pub subnets: BTreeMap<String, Subnet>,
-    /// Where a new balancer's VIPs may go, the best first.
-    pub vip_subnets: Vec<Subnet>,
-    pub vip_port: Option<Port>,
-    /// The subnet of the nodes, where no setting names one.
-    pub node_subnet: Option<String>,
-    /// Read only if a floating IP may have to be allocated.
-    pub floating_network: Option<String>,
-    pub floating_subnets: Vec<Subnet>,
-    pub certificate_missing: bool,
-    pub groups: Groups,
-}
-
-/// Floating IPs that the Service names but that are not on its balancer.
-#[derive(Debug, Default)]
-pub struct Loose {
-    pub published: Option<FloatingIp>,
-    pub requested: Option<FloatingIp>,
-}
-
-/// All that a Service leaves behind.
-#[derive(Debug, Default)]
-pub struct Remains {
-    pub trees: Vec<Tree>,
-    pub loose: Loose,
-    /// Read only if the Service has no balancer.
-    pub holder: Option<Balancer>,
-    pub groups: Groups,
-}
 
 pub async fn remains(
     cloud: &impl Cloud,
-    job: &Job<'_>,
+    scope: &Scope<'_>,
     balancers: Vec<Balancer>,
 ) -> Result<Remains, Failure> {
     let mut trees = Vec::new();
     for balancer in balancers {
-        trees.push(find::tree(cloud, job, balancer).await?);
+        trees.push(find::tree(cloud, scope, balancer).await?);
     }
-    trees.retain(|tree| !job.is_namesake(tree));
+    trees.retain(|tree| !scope.is_namesake(tree));
     let held: Vec<_> = trees.iter().flat_map(Tree::addresses).collect();
-    let loose = loose(cloud, job, &held, job.requested()).await?;
-    let holder = if trees.is_empty() { holder(cloud, job, &loose).await? } else { None };
-    Ok(Remains { trees, loose, holder, groups: groups(cloud, job, Vec::new()).await? })
+    let loose = loose(cloud, scope, &held, scope.requested()).await?;
+    let holder = if trees.is_empty() { holder(cloud, scope, &loose).await? } else { None };
+    Ok(Remains { trees, loose, holder, groups: groups(cloud, scope, Vec::new()).await? })
 }
 
 pub async fn observe(
     cloud: &impl Cloud,
-    job: &Job<'_>,
+    scope: &Scope<'_>,
     wanted: &Wanted<'_>,
     found: Found,
 ) -> Result<Observed, Failure> {
-    let mut seen = Observed::default();
+    let mut observed = Observed::default();
     for other in found.others {
-        let other = find::tree(cloud, job, other).await?;
-        if job.is_twin(&other.balancer) && other.floating.is_none() && is_disposable(job, &other) {
-            seen.discarded.push(other);
-        } else if job.made_here(&other.balancer) == Some(true) || job.recognises(&other) {
-            seen.former.push(other);
+        let other = find::tree(cloud, scope, other).await?;
+        if scope.is_twin(&other.balancer)
+            && other.floating.is_none()
+            && is_disposable(scope, &other)
+        {
+            observed.discarded.push(other);
+        } else if scope.made_here(&other.balancer) == Some(true) || scope.recognises(&other) {
+            observed.former.push(other);
         }
     }
     if let Some(balancer) = found.balancer {
-        let tree = find::tree(cloud, job, balancer).await?;
+        let tree = find::tree(cloud, scope, balancer).await?;
         let failed = tree.balancer.provisioning_status == State::Error;
-        if failed && job.service.ingress.is_empty() && is_disposable(job, &tree) {
-            seen.discarded.push(tree);
+        if failed && scope.service.ingress.is_empty() && is_disposable(scope, &tree) {
+            observed.discarded.push(tree);
         } else {
-            seen.tree = Some(tree);
+            observed.tree = Some(tree);
         }
     }
-    let held: Vec<_> = seen.tree.iter().flat_map(Tree::addresses).collect();
-    seen.loose = loose(cloud, job, &held, wanted.requested.filter(|_| wanted.floats())).await?;
+    let held: Vec<_> = observed.tree.iter().flat_map(Tree::addresses).collect();
+    observed.loose =
+        loose(cloud, scope, &held, wanted.requested.filter(|_| wanted.floats())).await?;
 
-    let managed = job.settings.manage_security_groups;
+    let managed = scope.settings.manage_security_groups;
     let ports = if managed { node_ports(cloud, wanted, usize::MAX).await? } else { Vec::new() };
-    seen.node_subnet = node_subnet(cloud, job, wanted, seen.tree.as_ref(), &ports).await?;
-    if managed || !job.recollection.groupless {
-        seen.groups = groups(cloud, job, ports).await?;
+    observed.node_subnet =
+        node_subnet(cloud, scope, wanted, observed.tree.as_ref(), &ports).await?;
+    if managed || !scope.recollection.groupless {
+        observed.groups = groups(cloud, scope, ports).await?;
     }
-    if seen.tree.is_none() {
-        seen.read_site(cloud, job, wanted).await?;
+    if observed.tree.is_none() {
+        observed.read_site(cloud, scope, wanted).await?;
     }
-    seen.read_member_subnets(cloud, job, wanted).await?;
-    seen.read_floating_source(cloud, job, wanted).await?;
-    seen.read_certificate(cloud, job, wanted).await?;
-    Ok(seen)
+    observed.read_member_subnets(cloud, scope, wanted).await?;
+    observed.read_floating_source(cloud, scope, wanted).await?;
+    observed.read_certificate(cloud, scope, wanted).await?;
+    Ok(observed)
 }
 
 impl Observed {
-    /// What an existing balancer can do depends on its own provider, not on the config's.
-    pub fn features(&self, job: &Job<'_>, configured: Features) -> Features {
-        let provider = self.tree.as_ref().map(|tree| &tree.balancer.provider);
-        let provider = provider.filter(|name| !name.is_empty());
-        Features::new(configured.version, provider.unwrap_or(&job.settings.lb_provider))
-    }
-
-    pub fn member_subnet<'a>(&'a self, wanted: &'a Wanted<'_>) -> Option<&'a String> {
-        wanted.networks.member_subnet.as_ref().or(self.node_subnet.as_ref())
-    }
-
     async fn read_subnet(&mut self, cloud: &impl Cloud, id: &str) -> Result<(), Failure> {
         if !self.subnets.contains_key(id) {
             let subnet = get(cloud, Resource::Subnet, id).await.attempt("read the subnet")?;
@@ -140,10 +96,10 @@ impl Observed {
     async fn read_site(
         &mut self,
         cloud: &impl Cloud,
-        job: &Job<'_>,
+        scope: &Scope<'_>,
         wanted: &Wanted<'_>,
     ) -> Result<(), Failure> {
-        self.holder = holder(cloud, job, &self.loose).await?;
+        self.holder = holder(cloud, scope, &self.loose).await?;
         let networks = &wanted.networks;
         if let Some(id) = &networks.vip_port {
             self.vip_port = get(cloud, Resource::Port, id).await.attempt("read the VIP port")?;
@@ -172,10 +128,10 @@ impl Observed {
     async fn read_member_subnets(
         &mut self,
         cloud: &impl Cloud,
-        job: &Job<'_>,
+        scope: &Scope<'_>,
         wanted: &Wanted<'_>,
     ) -> Result<(), Failure> {
-        let managed = job.settings.manage_security_groups;
+        let managed = scope.settings.manage_security_groups;
         let has_v6 = wanted.families().any(|family| family == Family::V6);
         let member = self.member_subnet(wanted).cloned();
         let mut ids = Vec::from_iter(member.filter(|_| managed || has_v6 || self.tree.is_none()));
@@ -192,14 +148,14 @@ impl Observed {
     async fn read_floating_source(
         &mut self,
         cloud: &impl Cloud,
-        job: &Job<'_>,
+        scope: &Scope<'_>,
         wanted: &Wanted<'_>,
     ) -> Result<(), Failure> {
         let attached = self.tree.as_ref().and_then(|tree| tree.floating.as_ref());
         let satisfied = self.loose.requested.is_some()
             || attached
                 .is_some_and(|f| wanted.requested.is_none_or(|r| f.floating_ip_address == Some(r)));
-        let sharer = self.tree.as_ref().is_some_and(|tree| !job.is_owner(&tree.balancer));
+        let sharer = self.tree.as_ref().is_some_and(|tree| !scope.is_owner(&tree.balancer));
         if !wanted.floats() || satisfied || sharer {
             return Ok(());
         }
@@ -220,11 +176,11 @@ impl Observed {
     async fn read_certificate(
         &mut self,
         cloud: &impl Cloud,
-        job: &Job<'_>,
+        scope: &Scope<'_>,
         wanted: &Wanted<'_>,
     ) -> Result<(), Failure> {
         let Some(certificate) = &wanted.certificate else { return Ok(()) };
-        let in_use = self.tree.iter().flat_map(|tree| job.listeners(tree)).any(|listener| {
+        let in_use = self.tree.iter().flat_map(|tree| scope.listeners(tree)).any(|listener| {
             listener.default_tls_container_ref.as_ref() == Some(&certificate.reference)
         });
         if let Some((collection, id)) = certificate.in_barbican.as_ref().filter(|_| !in_use) {
@@ -235,22 +191,22 @@ impl Observed {
     }
 }
 
-fn is_disposable(job: &Job<'_>, tree: &Tree) -> bool {
+fn is_disposable(scope: &Scope<'_>, tree: &Tree) -> bool {
     // A restore from a backup keeps the annotation, and drops the status.
-    let noted = job.service.annotation(ADDRESS).and_then(parse_ip);
-    let served = job.publishes(tree) || tree.addresses().any(|address| noted == Some(address));
-    let ours = job.is_owner(&tree.balancer) && !job.is_namesake(tree);
-    ours && !served && !job.is_shared(tree) && !tree.balancer.provisioning_status.is_pending()
+    let noted = scope.service.annotation(ADDRESS).and_then(parse_ip);
+    let served = scope.publishes(tree) || tree.addresses().any(|address| noted == Some(address));
+    let ours = scope.is_owner(&tree.balancer) && !scope.is_namesake(tree);
+    ours && !served && !scope.is_shared(tree) && !tree.balancer.provisioning_status.is_pending()
 }
 
 async fn loose(
     cloud: &impl Cloud,
-    job: &Job<'_>,
+    scope: &Scope<'_>,
     held: &[IpAddr],
     requested: Option<IpAddr>,
 ) -> Result<Loose, Failure> {
     let elsewhere = |address: &IpAddr| address.is_ipv4() && !held.contains(address);
-    let published = published(job.service).into_iter().find(elsewhere);
+    let published = published(scope.service).into_iter().find(elsewhere);
     let mut loose = Loose::default();
     for (address, slot) in
         [(published, &mut loose.published), (requested.filter(elsewhere), &mut loose.requested)]
@@ -265,10 +221,10 @@ async fn loose(
 /// The balancer whose VIP the Service publishes.
 async fn holder(
     cloud: &impl Cloud,
-    job: &Job<'_>,
+    scope: &Scope<'_>,
     loose: &Loose,
 ) -> Result<Option<Balancer>, Failure> {
-    let (Some(address), None) = (job.promised().into_iter().next(), &loose.published) else {
+    let (Some(address), None) = (scope.promised().into_iter().next(), &loose.published) else {
         return Ok(None);
     };
     Ok(find::search(cloud, "vip_address", &address.to_string()).await?.into_iter().next())

@@ -8,9 +8,9 @@ use kubelane_rest::{ErrorKind, printable};
 use crate::{
     cloud::{Cloud, list},
     failure::{Attempt, Failure},
-    job::{balancer_id, published, requested},
     names::{self, GROUP_PREFIX},
     resources::{Balancer, FloatingIp, Group, service_tags},
+    scope::{balancer_id, published, requested},
     session::Resource,
 };
 

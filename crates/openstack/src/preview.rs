@@ -3,15 +3,15 @@
 use futures_util::future::join_all;
 use kubelane_controller::Preview;
 
-use crate::{cloud::Cloud, failure::Failure, job::Job, plan::End, reconcile::make_plan};
+use crate::{cloud::Cloud, failure::Failure, plan::End, reconcile::make_plan, scope::Scope};
 
 /// A read that fails makes the whole preview fail: an empty plan must mean that nothing differs.
-pub async fn preview(cloud: &impl Cloud, jobs: &[Job<'_>]) -> Result<Preview, Failure> {
+pub async fn preview(cloud: &impl Cloud, scopes: &[Scope<'_>]) -> Result<Preview, Failure> {
     let mut preview = Preview::default();
-    for jobs in jobs.chunks(SIDE_BY_SIDE) {
-        let plans: Vec<_> = jobs.iter().map(|job| make_plan(cloud, job, false)).collect();
-        for (job, plan) in jobs.iter().zip(join_all(plans).await) {
-            let about = |text| (job.service.name.clone(), text);
+    for scopes in scopes.chunks(SIDE_BY_SIDE) {
+        let plans: Vec<_> = scopes.iter().map(|scope| make_plan(cloud, scope, false)).collect();
+        for (scope, plan) in scopes.iter().zip(join_all(plans).await) {
+            let about = |text| (scope.service.name.clone(), text);
             match plan {
                 Ok(plan) => {
                     preview.changes.extend(plan.steps.into_iter().map(|step| step.change));

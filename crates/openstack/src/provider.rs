@@ -1,24 +1,26 @@
 //! The provider as the loop sees it.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Instant,
 };
 
+use futures_util::FutureExt;
 use kubelane_controller::{
     Batch, Cause, CloudConfig, Cluster, Hop, Intent, Needs, Outcome, Preview, Provider, Service,
 };
 use kubelane_daemon::metrics::Page;
+use kubelane_rest::lock;
 
 use crate::{
-    config::Config,
-    job::{Job, balancer_id, requested},
     memory::Memory,
-    operations::{Operation, Operations},
+    metrics::{Operation, Operations},
     orphans::orphans,
     preview::preview,
     reconcile::reconcile,
+    scope::{Scope, balancer_id, requested},
     session::{Metrics, Session},
+    settings::Config,
     trace::trace,
 };
 
@@ -54,15 +56,15 @@ impl Setup {
         Ok(Arc::new(Self { config, session, memory: Memory::default() }))
     }
 
-    fn job<'a>(&'a self, service: &'a Service, cluster: &'a Cluster) -> Job<'a> {
+    fn scope<'a>(&'a self, service: &'a Service, cluster: &'a Cluster) -> Scope<'a> {
         let Config { load_balancer, classes, .. } = &self.config;
-        Job::new(service, cluster, load_balancer, classes, self.memory.recall(&service.uid))
+        Scope::new(service, cluster, load_balancer, classes, self.memory.recall(&service.uid))
     }
 }
 
 impl OpenStack {
     fn current(&self) -> MutexGuard<'_, Arc<Setup>> {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.current)
     }
 }
 
@@ -101,34 +103,51 @@ impl Provider for OpenStack {
     }
 
     /// The Services of a batch share a balancer, which takes one write at a time.
-    async fn reconcile(&self, batch: Batch) {
-        let setup = self.current().clone();
-        for service in &batch.services {
-            let (job, start) = (setup.job(service, &batch.cluster), Instant::now());
-            let (outcome, refresh) = reconcile(&*setup.session, &job, &batch, &setup.memory).await;
-            let operation = match service.intent {
-                Intent::Remove => Operation::Delete,
-                _ if refresh => Operation::Update,
-                _ => Operation::Ensure,
-            };
-            let failed = matches!(outcome, Outcome::Failed { .. });
-            self.operations.record(operation, start.elapsed(), failed);
-            batch.reporter.answer(service, outcome);
+    fn reconcile(&self, batch: Batch) -> impl Future<Output = ()> + Send {
+        async move {
+            let setup = self.current().clone();
+            for service in &batch.services {
+                let (scope, start) = (setup.scope(service, &batch.cluster), Instant::now());
+                let (outcome, refresh) =
+                    reconcile(&*setup.session, &scope, &batch, &setup.memory).await;
+                let operation = match service.intent {
+                    Intent::Remove => Operation::Delete,
+                    _ if refresh => Operation::Update,
+                    _ => Operation::Ensure,
+                };
+                let failed = matches!(outcome, Outcome::Failed { .. });
+                self.operations.observe(operation, start.elapsed(), failed);
+                batch.reporter.answer(service, outcome);
+            }
         }
+        .boxed()
     }
 
-    async fn preview(&self, cluster: Arc<Cluster>) -> Result<Preview, Cause> {
-        let setup = self.current().clone();
-        let ours = cluster.services.iter().filter(|service| service.intent != Intent::Leave);
-        let jobs: Vec<_> = ours.map(|service| setup.job(service, &cluster)).collect();
-        let mut preview = preview(&*setup.session, &jobs).await?;
-        preview.orphans = orphans(&*setup.session, &cluster).await?;
-        Ok(preview)
+    fn preview(
+        &self,
+        cluster: Arc<Cluster>,
+    ) -> impl Future<Output = Result<Preview, Cause>> + Send {
+        async move {
+            let setup = self.current().clone();
+            let ours = cluster.services.iter().filter(|service| service.intent != Intent::Leave);
+            let scopes: Vec<_> = ours.map(|service| setup.scope(service, &cluster)).collect();
+            let mut preview = preview(&*setup.session, &scopes).await?;
+            preview.orphans = orphans(&*setup.session, &cluster).await?;
+            Ok(preview)
+        }
+        .boxed()
     }
 
-    async fn trace(&self, cluster: Arc<Cluster>, service: Arc<Service>) -> Result<Vec<Hop>, Cause> {
-        let setup = self.current().clone();
-        Ok(trace(&*setup.session, &setup.job(&service, &cluster)).await?)
+    fn trace(
+        &self,
+        cluster: Arc<Cluster>,
+        service: Arc<Service>,
+    ) -> impl Future<Output = Result<Vec<Hop>, Cause>> + Send {
+        async move {
+            let setup = self.current().clone();
+            Ok(trace(&*setup.session, &setup.scope(&service, &cluster)).await?)
+        }
+        .boxed()
     }
 
     fn write_metrics(&self, page: &mut Page) {

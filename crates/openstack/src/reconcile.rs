@@ -1,4 +1,6 @@
-//! One pass over one Service: observe, plan, execute, report.
+//! One pass over one Service: observe, plan, apply, report.
+
+mod aftermath;
 
 use std::time::{Duration, Instant};
 
@@ -6,50 +8,53 @@ use kubelane_controller::{Batch, Change, Ingress, Intent, IpMode, Outcome, Retry
 use kubelane_model::parse_ip;
 
 use crate::{
-    annotations::{ADDRESS, ID},
+    apply::{Executor, settle},
     cloud::Cloud,
-    execute::{Executor, settle},
     failure::{Attempt, Failure, refuse},
     features::Features,
-    find,
-    job::Job,
     memory::Memory,
-    neutron::NETWORK_SEARCH,
-    observe,
-    plan::{self, End, Plan, Serving, Status, Write, reason},
-    refusal,
+    observe::{self, find, neutron::NETWORK_SEARCH},
+    plan::{self, End, Plan, Serving, Status, reason},
     resources::Balancer,
+    scope::Scope,
     session::Resource,
-    wanted::Wanted,
+    step::Write,
+    wanted::{
+        Wanted,
+        annotations::{ADDRESS, ID},
+    },
 };
 
 /// Only reads. A real run waits for a PENDING balancer, and a dry run plans as if it had.
-pub async fn make_plan(cloud: &impl Cloud, job: &Job<'_>, wait: bool) -> Result<Plan, Failure> {
-    let wanted = (job.service.intent != Intent::Remove).then(|| Wanted::new(job)).transpose()?;
-    let features = features(cloud, job).await?;
+pub async fn make_plan(cloud: &impl Cloud, scope: &Scope<'_>, wait: bool) -> Result<Plan, Failure> {
+    let wanted = (scope.service.intent != Intent::Remove).then(|| Wanted::of(scope)).transpose()?;
+    let features = features(cloud, scope).await?;
     let mut waits = 0..WAITS;
     loop {
         let busy = |balancer: &&Balancer| wait && balancer.provisioning_status.is_pending();
         let pending = match &wanted {
             Some(wanted) => {
-                let found = find::serving(cloud, job, features).await?;
+                let found = find::serving(cloud, scope, features).await?;
                 // Once the Service serves, a twin that is stuck must not hold up its members.
-                let unborn = job.service.ingress.is_empty();
-                let twins = found.others.iter().filter(|other| unborn && job.is_twin(other));
+                let unborn = scope.service.ingress.is_empty();
+                let twins = found.others.iter().filter(|other| unborn && scope.is_twin(other));
                 match found.balancer.iter().chain(twins).find(busy) {
                     Some(balancer) => balancer.id.clone(),
                     None => {
-                        let seen = observe::observe(cloud, job, wanted, found).await?;
-                        return plan::ensure(job, wanted, &seen, features);
+                        let observed = observe::observe(cloud, scope, wanted, found).await?;
+                        return plan::ensure(scope, wanted, &observed, features);
                     }
                 }
             }
             None => {
-                let balancers = find::all(cloud, job, features).await?;
+                let balancers = find::all(cloud, scope, features).await?;
                 match balancers.iter().find(busy) {
                     Some(balancer) => balancer.id.clone(),
                     None => {
-                        return plan::remove(job, &observe::remains(cloud, job, balancers).await?);
+                        return plan::remove(
+                            scope,
+                            &observe::remains(cloud, scope, balancers).await?,
+                        );
                     }
                 }
             }
@@ -61,41 +66,41 @@ pub async fn make_plan(cloud: &impl Cloud, job: &Job<'_>, wait: bool) -> Result<
     }
 }
 
-pub async fn features(cloud: &impl Cloud, job: &Job<'_>) -> Result<Features, Failure> {
+pub async fn features(cloud: &impl Cloud, scope: &Scope<'_>) -> Result<Features, Failure> {
     let version = cloud.version().await.attempt("learn Octavia's version")?;
-    Ok(Features::new(version, &job.settings.lb_provider))
+    Ok(Features::new(version, &scope.settings.lb_provider))
 }
 
 /// Returns the answer for the Service, and whether the plan changed members and nothing else.
 pub async fn reconcile(
     cloud: &impl Cloud,
-    job: &Job<'_>,
+    scope: &Scope<'_>,
     batch: &Batch,
     memory: &Memory,
 ) -> (Outcome, bool) {
-    let plan = match make_plan(cloud, job, true).await {
+    let plan = match make_plan(cloud, scope, true).await {
         Ok(plan) => plan,
         Err(failure) => {
             if let Some(reason) = upstream_reason(&failure) {
-                batch.reporter.warn(job.service, reason, failure.to_string());
+                batch.reporter.warn(scope.service, reason, failure.to_string());
             }
             return (failure.outcome(), false);
         }
     };
     let is_refresh = |change: &Change| change.kind == Change::MEMBERS;
     let refresh = !plan.steps.is_empty() && plan.steps.iter().all(|step| is_refresh(&step.change));
-    let outcome = carry_out(cloud, job, &plan, batch, memory).await;
+    let outcome = carry_out(cloud, scope, &plan, batch, memory).await;
     (outcome.unwrap_or_else(|failure| failure.outcome()), refresh)
 }
 
 async fn carry_out<C: Cloud>(
     cloud: &C,
-    job: &Job<'_>,
+    scope: &Scope<'_>,
     plan: &Plan,
     Batch { permit, reporter, .. }: &Batch,
     memory: &Memory,
 ) -> Result<Outcome, Failure> {
-    let service = job.service;
+    let service = scope.service;
     for (reason, message) in &plan.warnings {
         reporter.warn(service, reason, message.clone());
     }
@@ -112,11 +117,11 @@ async fn carry_out<C: Cloud>(
             && matches!(step.write, Write::Create(Resource::LoadBalancer, _))
             && executor.answers.len() == index
         {
-            refusal::of_balancer(&executor, job, tree, sent, failure).await;
+            aftermath::of_balancer(&executor, scope, tree, sent, failure).await;
         }
         if let (Err(failure), Some((attach, floating))) = (&done, &plan.swap)
             && *attach == index
-            && refusal::of_swap(memory, job, floating, failure)
+            && aftermath::of_swap(memory, scope, floating, failure)
         {
             // The next plan puts the published address back, which cannot wait for a backoff.
             return Ok(Outcome::Failed {
@@ -139,16 +144,16 @@ async fn carry_out<C: Cloud>(
         End::Serving(serving) => {
             memory.note(&service.uid, |recollection| {
                 *recollection = Default::default();
-                recollection.groupless = !job.settings.manage_security_groups;
+                recollection.groupless = !scope.settings.manage_security_groups;
             });
-            publish(&executor, job, serving)
+            publish(&executor, scope, serving)
         }
     }
 }
 
 fn publish(
     executor: &Executor<'_, impl Cloud>,
-    job: &Job<'_>,
+    scope: &Scope<'_>,
     serving: &Serving,
 ) -> Result<Outcome, Failure> {
     let resolve = |reference| executor.resolve(reference).attempt("learn the address");
@@ -157,8 +162,8 @@ fn publish(
         addresses.extend(parse_ip(resolve(address)?));
     }
     let Some(first) = addresses.first() else { refuse!("the load balancer has no address") };
-    executor.reporter.annotate(job.service, ID, Some(resolve(&serving.balancer)?));
-    executor.reporter.annotate(job.service, ADDRESS, Some(&first.to_string()));
+    executor.reporter.annotate(scope.service, ID, Some(resolve(&serving.balancer)?));
+    executor.reporter.annotate(scope.service, ADDRESS, Some(&first.to_string()));
     Ok(Outcome::Ready(match &serving.status {
         Status::Hostname(name) => vec![Ingress::Hostname(name.clone())],
         Status::Suffixed(domain) => vec![Ingress::Hostname(format!("{first}.{domain}"))],

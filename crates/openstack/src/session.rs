@@ -26,7 +26,7 @@ use self::{
     keystone::Token,
     resource::Service,
 };
-use crate::config::Connection;
+use crate::settings::Connection;
 
 /// Logs in on first use, before the token expires, and when it is refused.
 pub struct Session {

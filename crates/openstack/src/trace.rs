@@ -8,22 +8,22 @@ use kubelane_rest::printable;
 use crate::{
     cloud::Cloud,
     failure::Failure,
-    find,
-    job::{Job, published},
+    observe::find,
     reconcile::features,
     resources::{Listener, Member, Pool, State, Tree},
+    scope::{Scope, published},
 };
 
-pub async fn trace(cloud: &impl Cloud, job: &Job<'_>) -> Result<Vec<Hop>, Failure> {
-    let features = features(cloud, job).await?;
-    let Some(balancer) = find::serving(cloud, job, features).await?.balancer else {
+pub async fn trace(cloud: &impl Cloud, scope: &Scope<'_>) -> Result<Vec<Hop>, Failure> {
+    let features = features(cloud, scope).await?;
+    let Some(balancer) = find::serving(cloud, scope, features).await?.balancer else {
         let trouble = "no load balancer exists; the Service's Events say why";
-        return Ok(vec![hop("address", job.name.clone(), [(true, trouble.into())], Vec::new())]);
+        return Ok(vec![hop("address", scope.name.clone(), [(true, trouble.into())], Vec::new())]);
     };
-    Ok(vec![address(job, &find::tree(cloud, job, balancer).await?)])
+    Ok(vec![address(scope, &find::tree(cloud, scope, balancer).await?)])
 }
 
-fn address(job: &Job<'_>, tree: &Tree) -> Hop {
+fn address(scope: &Scope<'_>, tree: &Tree) -> Hop {
     let balancer = &tree.balancer;
     let vips: Vec<_> = balancer.vips().map(|(address, _)| address.to_string()).collect();
     let floating = tree.floating.as_ref().map(|f| format!("floating IP {} to ", f.label()));
@@ -36,7 +36,7 @@ fn address(job: &Job<'_>, tree: &Tree) -> Hop {
         balancer.id
     );
     let astray =
-        published(job.service).into_iter().find(|a| tree.addresses().all(|held| held != *a));
+        published(scope.service).into_iter().find(|a| tree.addresses().all(|held| held != *a));
     let astray = astray
         .map(|a| format!("the Service publishes {a}, which does not lead here; see its Events"));
     let troubles = [
@@ -48,9 +48,9 @@ fn address(job: &Job<'_>, tree: &Tree) -> Hop {
         (astray.is_some(), astray.unwrap_or_default()),
         (balancer.provisioning_status.is_pending(), "Octavia is still working on it; wait".into()),
     ];
-    let own = job.listeners(tree);
+    let own = scope.listeners(tree);
     let port = |port: &Port| match own.iter().find(|l| l.socket() == (port.protocol, port.port)) {
-        Some(found) => listener(job, tree, found, port),
+        Some(found) => listener(scope, tree, found, port),
         None => {
             let trouble = "the Service has no listener here; its Events say why".into();
             hop(
@@ -61,10 +61,10 @@ fn address(job: &Job<'_>, tree: &Tree) -> Hop {
             )
         }
     };
-    hop("address", text, troubles, job.service.ports.iter().map(port).collect())
+    hop("address", text, troubles, scope.service.ports.iter().map(port).collect())
 }
 
-fn listener(job: &Job<'_>, tree: &Tree, listener: &Listener, port: &Port) -> Hop {
+fn listener(scope: &Scope<'_>, tree: &Tree, listener: &Listener, port: &Port) -> Hop {
     let mut text = format!("{} port {}", printable(&listener.protocol), listener.protocol_port);
     if listener.allowed_cidrs.iter().any(|cidr| !cidr.ends_with("/0")) {
         text += &format!(", only from {}", printable(&listener.allowed_cidrs.join(", ")));
@@ -93,22 +93,22 @@ fn listener(job: &Job<'_>, tree: &Tree, listener: &Listener, port: &Port) -> Hop
             "it has no members; check the nodePort and the node-selector".into(),
         ),
     ];
-    hop("listener", text, troubles, pool.map(|pool| probe(job, pool, port)).into_iter().collect())
+    hop("listener", text, troubles, pool.map(|pool| probe(scope, pool, port)).into_iter().collect())
 }
 
-fn probe(job: &Job<'_>, pool: &Pool, port: &Port) -> Hop {
+fn probe(scope: &Scope<'_>, pool: &Pool, port: &Port) -> Hop {
     let text = pool.monitor.as_ref().map_or("none".into(), |monitor| {
         let path = monitor.url_path.as_deref().map(|path| format!(" {path}")).unwrap_or_default();
         printable(&format!("{}{path} every {} s", monitor.kind, monitor.delay))
     });
     let blind = "the policy is Local, so nodes with no pod drop their share; annotate the Service with loadbalancer.openstack.org/enable-health-monitor=true";
-    let members = pool.members.iter().map(|found| member(job, found, port)).collect();
-    hop("probe", text, [(job.service.local && pool.monitor.is_none(), blind.into())], members)
+    let members = pool.members.iter().map(|found| member(scope, found, port)).collect();
+    hop("probe", text, [(scope.service.local && pool.monitor.is_none(), blind.into())], members)
 }
 
-fn member(job: &Job<'_>, member: &Member, port: &Port) -> Hop {
+fn member(scope: &Scope<'_>, member: &Member, port: &Port) -> Hop {
     let socket = member.address.map(|address| SocketAddr::new(address, member.protocol_port));
-    let mut nodes = job.cluster.nodes.iter();
+    let mut nodes = scope.cluster.nodes.iter();
     let node = nodes.find(|node| node.addresses.iter().any(|(_, a)| member.address == Some(*a)));
     let text = format!(
         "{} at {}{}, {}",
@@ -118,7 +118,7 @@ fn member(job: &Job<'_>, member: &Member, port: &Port) -> Hop {
         printable(&member.operating_status)
     );
     // Under the Local policy a node with no pod is meant to fail.
-    let down = member.operating_status == "ERROR" && !job.service.local;
+    let down = member.operating_status == "ERROR" && !scope.service.local;
     let troubles = [
         (node.is_none(), "no node has this address; the next pass removes it".into()),
         (

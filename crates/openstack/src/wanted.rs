@@ -1,17 +1,20 @@
 //! What a Service asks for, once its annotations and the config have been checked.
 
+pub mod annotations;
+mod matcher;
+pub mod placement;
+
 use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
 use kubelane_controller::{AddressKind, Node};
 use kubelane_model::{Family, parse_cidr, parse_ip};
 
-use crate::{
-    annotations::{self, Annotations, Invalid, Setting, is_id},
-    config::ContainerStore,
-    job::Job,
+use self::{
+    annotations::{Annotations, Invalid, Setting, is_id},
     placement::Networks,
 };
+use crate::{scope::Scope, settings::ContainerStore};
 
 #[derive(Clone, Debug)]
 pub struct Wanted<'a> {
@@ -83,8 +86,9 @@ pub struct Certificate {
 }
 
 impl<'a> Wanted<'a> {
-    pub fn new(job: &Job<'a>) -> Result<Self, Invalid> {
-        let (service, settings, notes) = (job.service, job.settings, Annotations(job.service));
+    pub fn of(scope: &Scope<'a>) -> Result<Self, Invalid> {
+        let (service, settings, notes) =
+            (scope.service, scope.settings, Annotations(scope.service));
         notes.filled(annotations::ID).map(|id| id.id()).transpose()?;
         notes.flag("keep-floatingip")?;
 
@@ -103,25 +107,25 @@ impl<'a> Wanted<'a> {
             family,
             second_family: service.families.get(1).copied(),
             exposure,
-            requested: requested(job, family)?,
-            source_ranges: source_ranges(job)?,
-            networks: Networks::new(job, exposure != Exposure::External || family == Family::V6)?,
+            requested: requested(scope, family)?,
+            source_ranges: source_ranges(scope)?,
+            networks: Networks::new(scope, exposure != Exposure::External || family == Family::V6)?,
             flavor: flavor.map(|flavor| flavor.id()).transpose()?,
             zone: zone.map(|zone| zone.value.to_owned()),
             method: Method {
                 annotated: method.is_some(),
                 name: method.unwrap_or(configured).one_of(&METHODS)?,
             },
-            nodes: nodes(job)?,
+            nodes: nodes(scope)?,
             connection_limit: notes.number("connection-limit", -1..=LARGEST)?.unwrap_or(-1),
             timeouts: timeouts(notes)?,
             forwarded_for,
             proxy: proxy(notes, forwarded_for)?,
-            certificate: certificate(job)?,
+            certificate: certificate(scope)?,
             monitor: notes
                 .flag("enable-health-monitor")?
                 .or(settings.create_monitor.then_some(true)),
-            timing: timing(job)?,
+            timing: timing(scope)?,
             hostname: notes.filled("hostname").map(|name| hostname(&name)).transpose()?,
         })
     }
@@ -146,8 +150,8 @@ pub fn server_id(node: &Node) -> Option<&str> {
     path.split_once('/').map(|(_, id)| id).filter(|id| is_id(id))
 }
 
-fn requested(job: &Job<'_>, family: Family) -> Result<Option<IpAddr>, Invalid> {
-    let text = job.service.load_balancer_ip.as_deref().filter(|text| !text.is_empty());
+fn requested(scope: &Scope<'_>, family: Family) -> Result<Option<IpAddr>, Invalid> {
+    let text = scope.service.load_balancer_ip.as_deref().filter(|text| !text.is_empty());
     let parse = |text: &str| {
         let allowed = format!("an {} address, as the Service's first family is", family.as_str());
         let address = parse_ip(text.trim()).filter(|address| family.holds(*address));
@@ -156,9 +160,9 @@ fn requested(job: &Job<'_>, family: Family) -> Result<Option<IpAddr>, Invalid> {
     text.map(parse).transpose()
 }
 
-fn source_ranges(job: &Job<'_>) -> Result<BTreeSet<IpNet>, Invalid> {
-    let annotation = Annotations(job.service).get(annotations::SOURCE_RANGES);
-    let (field, entries): (_, Vec<_>) = match (&job.service.source_ranges[..], &annotation) {
+fn source_ranges(scope: &Scope<'_>) -> Result<BTreeSet<IpNet>, Invalid> {
+    let annotation = Annotations(scope.service).get(annotations::SOURCE_RANGES);
+    let (field, entries): (_, Vec<_>) = match (&scope.service.source_ranges[..], &annotation) {
         ([], Some(list)) if list.value.trim().is_empty() => return Ok(BTreeSet::new()),
         ([], Some(list)) => (list.field.as_str(), list.value.split(',').collect()),
         (spec, _) => ("spec.loadBalancerSourceRanges", spec.iter().map(String::as_str).collect()),
@@ -170,9 +174,10 @@ fn source_ranges(job: &Job<'_>) -> Result<BTreeSet<IpNet>, Invalid> {
     entries.into_iter().map(parse).collect()
 }
 
-fn nodes<'a>(job: &Job<'a>) -> Result<Vec<&'a Node>, Invalid> {
-    let mut nodes: Vec<_> = job.cluster.members().collect();
-    let selector = Annotations(job.service).or_config("node-selector", &job.settings.node_selector);
+fn nodes<'a>(scope: &Scope<'a>) -> Result<Vec<&'a Node>, Invalid> {
+    let mut nodes: Vec<_> = scope.cluster.members().collect();
+    let selector =
+        Annotations(scope.service).or_config("node-selector", &scope.settings.node_selector);
     let Some(selector) = selector else { return Ok(nodes) };
     let plain =
         |text: &str| text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b));
@@ -208,13 +213,13 @@ fn proxy(notes: Annotations<'_>, forwarded_for: bool) -> Result<Option<&'static 
     }
 }
 
-fn certificate(job: &Job<'_>) -> Result<Option<Certificate>, Invalid> {
-    let default = &job.settings.default_tls_container_ref;
-    let setting = Annotations(job.service).or_config("default-tls-container-ref", default);
+fn certificate(scope: &Scope<'_>) -> Result<Option<Certificate>, Invalid> {
+    let default = &scope.settings.default_tls_container_ref;
+    let setting = Annotations(scope.service).or_config("default-tls-container-ref", default);
     let Some(setting) = setting else { return Ok(None) };
     let mut parts = setting.value.rsplit('/');
     let in_barbican = match (parts.next(), parts.next()) {
-        _ if job.settings.container_store == ContainerStore::External => None,
+        _ if scope.settings.container_store == ContainerStore::External => None,
         (Some(id), Some(collection @ ("containers" | "secrets"))) if is_id(id) => {
             Some((collection.to_owned(), id.to_owned()))
         }
@@ -223,12 +228,12 @@ fn certificate(job: &Job<'_>) -> Result<Option<Certificate>, Invalid> {
     Ok(Some(Certificate { reference: setting.value.to_owned(), in_barbican }))
 }
 
-fn timing(job: &Job<'_>) -> Result<Timing, Invalid> {
+fn timing(scope: &Scope<'_>) -> Result<Timing, Invalid> {
     let read = |key: &str, default: u64, range: RangeInclusive<i64>| {
-        let annotated = Annotations(job.service).number(&format!("health-{key}"), range)?;
+        let annotated = Annotations(scope.service).number(&format!("health-{key}"), range)?;
         Ok(annotated.unwrap_or(default.try_into().unwrap_or(LARGEST)))
     };
-    let settings = job.settings;
+    let settings = scope.settings;
     let down = settings.monitor_max_retries_down.into();
     Ok(Timing {
         delay: read("monitor-delay", settings.monitor_delay.as_secs(), 0..=LARGEST)?,

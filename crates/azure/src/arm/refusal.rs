@@ -3,7 +3,7 @@
 use kubelane_rest::{Error, ErrorKind, Response};
 use serde_json::Value;
 
-use super::items;
+use crate::json::array;
 
 pub fn explain(response: &Response) -> Error {
     let body = response.json().unwrap_or_default();
@@ -38,7 +38,7 @@ fn with_causes(error: Error, cause: &Value) -> Error {
 }
 
 fn with_details(error: Error, cause: &Value) -> Error {
-    items(&cause["details"]).fold(error, |error, detail| {
+    array(&cause["details"]).iter().fold(error, |error, detail| {
         let text = |key| detail[key].as_str().unwrap_or_default();
         with_details(error.with_detail(text("code"), text("message")), detail)
     })

@@ -5,6 +5,8 @@ mod operations;
 mod recorded;
 mod throttling;
 
+use std::collections::HashSet;
+
 use kubelane_controller::Forbidden;
 use kubelane_daemon::metrics::Page;
 use kubelane_rest::{
@@ -15,7 +17,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::json;
 
 use super::*;
-use crate::config::Config;
+use crate::settings::Config;
 
 pub const TOKEN: &str = "POST /login/t/oauth2/v2.0/token";
 pub const METADATA: &str = "GET /metadata/endpoints";

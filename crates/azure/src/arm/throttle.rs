@@ -8,7 +8,7 @@ use std::{
 
 use kubelane_rest::{Bucket, Error, Rate, Response, Result, lock};
 
-use crate::config::Limits;
+use crate::settings::Limits;
 
 #[derive(Default)]
 pub struct Throttles {

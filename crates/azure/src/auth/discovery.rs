@@ -3,7 +3,7 @@
 use kubelane_rest::{Anonymous, Client, Error, Request, Result, Url, url};
 use serde_json::Value;
 
-use crate::config::{Cloud, Endpoints, secure_url};
+use crate::settings::{Cloud, Endpoints, secure_url};
 
 pub async fn find(client: &Client, cloud: &Cloud) -> Result<Endpoints> {
     let (server, name, login) = match cloud {

@@ -13,12 +13,12 @@ use super::{
 };
 use crate::{
     arm::ResourceId,
-    cloud::Resource,
+    failure::Failure,
     json::{Body, same, strings},
     names,
+    observed::Resource,
     scope::{PUBLIC_IPS, Scope},
     tags,
-    verdict::Refusal,
     wanted::{self, Annotations, Pin, Side, Wanted},
 };
 
@@ -34,11 +34,11 @@ pub fn public<'a>(
     task: &Task<'a>,
     wanted: &Wanted,
     side: &Side,
-) -> Result<Address<'a>, Refusal> {
+) -> Result<Address<'a>, Failure> {
     let (scope, group) = (context.scope, &wanted.group);
     let all = scope.public_ips(group)?;
     let missing = |what: &dyn std::fmt::Display| {
-        Refusal::blocked(format!("there is no public IP {what} in resource group {group}"))
+        Failure::blocked(format!("there is no public IP {what} in resource group {group}"))
     };
     let ip = match &side.pin {
         Pin::Name(name) => all.get(&name.to_ascii_lowercase()).ok_or_else(|| missing(name))?,
@@ -62,7 +62,7 @@ pub fn public<'a>(
         let (site, known) = (Site::Public(ip.id.clone()), address_of(&ip.body));
         return Ok(Address { site, known, holder });
     };
-    Err(Refusal::blocked(format!("public IP {} {problem}", ip.id.name())))
+    Err(Failure::blocked(format!("public IP {} {problem}", ip.id.name())))
 }
 
 pub fn private<'a>(
@@ -70,7 +70,7 @@ pub fn private<'a>(
     task: &Task<'a>,
     wanted: &Wanted,
     side: &Side,
-) -> Result<Address<'a>, Refusal> {
+) -> Result<Address<'a>, Failure> {
     let Context { scope, survey, .. } = *context;
     let subnet = scope.subnet_id(wanted.subnet.as_deref().unwrap_or(&scope.settings.subnet_name));
     let stamp = names::stamp(task.service);
@@ -102,7 +102,7 @@ pub fn private<'a>(
     let ranges = ranges(&existing_subnet(scope, &subnet)?.body, side.family);
     let inside = |address: &IpAddr| ranges.iter().any(|range| range.contains(address));
     let lacks = |what: &dyn std::fmt::Display| {
-        Err(Refusal::blocked(format!("subnet {} does not contain {what}", subnet.name())))
+        Err(Failure::blocked(format!("subnet {} does not contain {what}", subnet.name())))
     };
     let fixed = match side.pin {
         Pin::Address(address) if !inside(&address) => return lacks(&address),
@@ -134,9 +134,9 @@ pub fn stranger(scope: &Scope, ip: &Value) -> Option<String> {
     (user.root() != scope.balancer_id(user.root().name())).then(|| user.to_string())
 }
 
-pub fn existing_subnet<'a>(scope: &Scope<'a>, id: &ResourceId) -> Result<&'a Resource, Refusal> {
+pub fn existing_subnet<'a>(scope: &Scope<'a>, id: &ResourceId) -> Result<&'a Resource, Failure> {
     let missing = || format!("virtual network {} has no subnet {}", id.root().name(), id.name());
-    scope.get(id)?.ok_or_else(|| Refusal::blocked(missing()))
+    scope.get(id)?.ok_or_else(|| Failure::blocked(missing()))
 }
 
 /// The public IP that we made for the Service, or else the id of the one to make.
@@ -145,7 +145,7 @@ fn managed<'a>(
     task: &Task<'a>,
     wanted: &Wanted,
     side: &Side,
-) -> Result<Result<&'a Resource, ResourceId>, Refusal> {
+) -> Result<Result<&'a Resource, ResourceId>, Failure> {
     let (scope, service, family) = (context.scope, task.service, side.family);
     let prefix = if let Pin::Prefix(id) = &side.pin { Some(id) } else { None };
     let stem = names::public_ip(&scope.cluster.name, service, prefix.map(ResourceId::name));
@@ -189,7 +189,7 @@ fn managed<'a>(
     if let Some(address) =
         published(service).find(is_lost).filter(|_| task.past.addresses.is_empty())
     {
-        return Err(Refusal::blocked(format!(
+        return Err(Failure::blocked(format!(
             "the published address {address} is on no load balancer or public IP of this Service; \
              check --cluster-name and the resource groups in the cloud config. To accept a new \
              address, empty status.loadBalancer or recreate the Service"
@@ -200,7 +200,7 @@ fn managed<'a>(
     let mut free = names::candidates(&stem, service, family).filter(|name| named(name).is_none());
     let name = free
         .find(|name| family == Family::V4 || service.families.len() == 1 || name.ends_with('6'));
-    let name = name.ok_or_else(|| Refusal::blocked(format!("the name {stem} is taken")))?;
+    let name = name.ok_or_else(|| Failure::blocked(format!("the name {stem} is taken")))?;
     Ok(Err(scope.network_id(&wanted.group, PUBLIC_IPS, &name)))
 }
 

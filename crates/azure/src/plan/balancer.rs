@@ -1,5 +1,7 @@
 //! Edits each balancer once for all the Services of a batch: frontends, pools, probes and rules.
 
+mod rules;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use kubelane_controller::{Harm, Service};
@@ -9,21 +11,19 @@ use super::{
     Context,
     departure::Departures,
     membership,
-    survey::{
-        FRONTEND, FRONTENDS, POOL, POOLS, PROBES, RULES, has_interfaces, pool_users, pools_of,
-    },
+    survey::{FRONTENDS, POOLS, has_interfaces, pool_users, pools_of},
     task::{Front, Site, Task},
 };
 use crate::{
     arm::ResourceId,
-    json::{Body, field, leaf, object, reference, same},
-    names, tags,
-    wanted::{Probe, Rule},
-    write::{Verb, What, Write},
+    json::{Body, field, reference, same},
+    names,
+    step::{Step, Verb, What},
+    tags,
 };
 
 /// The balancers that a Service moves away from, then the others.
-pub fn plan(context: &Context, tasks: &[Task], departures: &Departures) -> [Vec<Write>; 2] {
+pub fn plan(context: &Context, tasks: &[Task], departures: &Departures) -> [Vec<Step>; 2] {
     let present = context.survey.balancers.values().map(|balancer| &balancer.id);
     let wanted = tasks.iter().filter_map(|task| Some(&task.place.as_ref()?.balancer));
     let mut stages = [Vec::new(), Vec::new()];
@@ -45,14 +45,7 @@ struct Editor<'a> {
     owners: BTreeMap<&'a str, &'a Service>,
     tasks: Vec<&'a Task<'a>>,
     body: Value,
-    write: Write,
-}
-
-/// A rule or probe as it should be. A null property must be absent.
-struct Child<'a> {
-    service: Option<&'a Service>,
-    name: &'a str,
-    properties: Value,
+    step: Step,
 }
 
 impl<'a> Editor<'a> {
@@ -66,16 +59,16 @@ impl<'a> Editor<'a> {
         let stamps =
             |task: &&'a Task| task.stamps.iter().map(|stamp| (stamp.as_str(), task.service));
         let owners = tasks.iter().flat_map(stamps).collect();
-        Self { context, id, present, owners, tasks, body, write: Write::to(id, present) }
+        Self { context, id, present, owners, tasks, body, step: Step::to(id, present) }
     }
 
-    fn edit(mut self, departures: &Departures) -> Option<Write> {
-        let (id, scope, memory) = (self.id, self.context.scope, self.context.memory);
+    fn edit(mut self, departures: &Departures) -> Option<Step> {
+        let (id, scope, lessons) = (self.id, self.context.scope, self.context.lessons);
         let bound: Vec<_> =
             self.tasks.iter().copied().filter(|task| task.is_bound_for(id)).collect();
         let (mut rules, mut probes) = (Vec::new(), Vec::new());
         for task in &bound {
-            self.write.dependants.insert(task.service.uid.clone());
+            self.step.dependants.insert(task.service.uid.clone());
             let sides = task.place.iter().flat_map(|place| &place.wanted.sides);
             for (side, front) in sides.zip(task.fronts()) {
                 self.add_frontend(task.service, front);
@@ -86,40 +79,37 @@ impl<'a> Editor<'a> {
                 }
             }
         }
-        self.sync(RULES, "rule", rules, |_| false);
-        let used = probes_in_use(&self.body);
-        self.sync(PROBES, "probe", probes, |name| used.contains(name));
-        self.remove_shared_probe(&used);
+        self.set_rules(rules, probes);
         self.remove_frontends(departures, &bound);
         self.remove_own_pools();
         for task in &self.tasks {
-            if self.write.causes.contains_key(&task.service.uid) {
-                clues(task).for_each(|clue| self.write.clue(task.service, &clue));
+            if self.step.causes.contains_key(&task.service.uid) {
+                clues(task).for_each(|clue| self.step.clue(task.service, &clue));
             }
         }
 
-        let stubborn = memory.stubborn.contains(id);
+        let stubborn = lessons.stubborn.contains(id);
         if self.present.is_none() && !bound.is_empty() {
-            self.write.note(None, What::create(KIND, id.name()));
+            self.step.note(None, What::create(KIND, id.name()));
         }
         if !bound.is_empty() && !stubborn && !scope.settings.tags.is_empty() {
             let keys =
                 tags::apply(&mut self.body, &scope.settings.tags, &scope.settings.system_tags);
             if !keys.is_empty() && self.present.is_some() {
-                self.write.note(None, What::update(KIND, id.name()).detail(tags::describe(&keys)));
+                self.step.note(None, What::update(KIND, id.name()).detail(tags::describe(&keys)));
             }
         }
-        let restored = memory.restored.contains(id);
+        let restored = lessons.restored.contains(id);
         // With interfaces in it, it loses its frontends now, and goes when membership has run.
         let is_joined = self.body.items(POOLS).iter().any(has_interfaces);
-        let emptied = (restored || !self.write.causes.is_empty())
+        let emptied = (restored || !self.step.causes.is_empty())
             && membership::is_spent(scope, id, &self.body);
         if emptied && !is_joined && !stubborn {
-            self.write.note(None, What::delete(KIND, id.name()));
-            return self.write.finish(KIND, self.present, Verb::Delete);
+            self.step.note(None, What::delete(KIND, id.name()));
+            return self.step.finish(KIND, self.present, Verb::Delete);
         }
-        memory.undo(KIND, &mut self.write);
-        self.write.finish(KIND, self.present, Verb::Put(self.body))
+        lessons.undo(KIND, &mut self.step);
+        self.step.finish(KIND, self.present, Verb::Put(self.body))
     }
 
     fn add_frontend(&mut self, service: &Service, front: &Front) {
@@ -147,7 +137,7 @@ impl<'a> Editor<'a> {
                 format!("subnet {}", subnet.name())
             }
         };
-        self.write.note(Some(service), what.detail(detail));
+        self.step.note(Some(service), what.detail(detail));
     }
 
     fn remove_frontends(&mut self, departures: &Departures, bound: &[&Task]) {
@@ -164,7 +154,7 @@ impl<'a> Editor<'a> {
                 } else {
                     Harm::ChangesAddress
                 };
-                self.write
+                self.step
                     .note(Some(task.service), What::delete("frontend", frontend.name()).harm(harm));
             }
         }
@@ -175,7 +165,7 @@ impl<'a> Editor<'a> {
             self.body.items_mut(POOLS).push(json!({ "name": name, "properties": {} }));
             let shared =
                 names::cluster_pool_family(&self.context.scope.cluster.name, name).is_some();
-            self.write.note((!shared).then_some(service), What::create("pool", name));
+            self.step.note((!shared).then_some(service), What::create("pool", name));
         }
     }
 
@@ -191,117 +181,10 @@ impl<'a> Editor<'a> {
                     && pool_users(&self.body, name).next().is_none()
                 {
                     self.body.items_mut(POOLS).retain(|pool| !same(pool.name(), name));
-                    self.write.note(Some(task.service), What::delete("pool", name));
+                    self.step.note(Some(task.service), What::delete("pool", name));
                 }
             }
         }
-    }
-
-    fn remove_shared_probe(&mut self, used: &BTreeSet<String>) {
-        let was_used =
-            self.present.is_some_and(|old| probes_in_use(old).contains(names::SHARED_PROBE));
-        if was_used && !used.contains(names::SHARED_PROBE) {
-            self.body.items_mut(PROBES).retain(|probe| !same(probe.name(), names::SHARED_PROBE));
-            self.write.note(None, What::delete("probe", names::SHARED_PROBE));
-        }
-    }
-
-    /// Leaves the editing Services exactly the `wanted` children, and those that `must_stay`.
-    fn sync(
-        &mut self,
-        key: &str,
-        kind: &'static str,
-        wanted: Vec<Child>,
-        must_stay: impl Fn(&str) -> bool,
-    ) {
-        if wanted.is_empty() && self.body.items(key).is_empty() {
-            return;
-        }
-        let mut wanted: BTreeMap<_, _> =
-            wanted.into_iter().map(|child| (child.name.to_ascii_lowercase(), child)).collect();
-        let items = self.body.items_mut(key);
-        items.retain_mut(|item| {
-            let name = item.name().to_ascii_lowercase();
-            if let Some(child) = wanted.remove(&name) {
-                let differences = patch(item, child.properties);
-                if !differences.is_empty() {
-                    self.write
-                        .note(child.service, What::update(kind, child.name).detail(differences));
-                }
-                return true;
-            }
-            let owner = self.owners.get(&*names::stamp_of(&name)).filter(|_| !must_stay(&name));
-            if let Some(owner) = owner {
-                let harm = (key == RULES).then_some(Harm::CutsTraffic);
-                self.write.note(Some(owner), What::delete(kind, item.name()).harm(harm));
-            }
-            owner.is_none()
-        });
-        for Child { service, name, mut properties } in wanted.into_values() {
-            object(&mut properties).retain(|_, value| !value.is_null());
-            items.push(json!({ "name": name, "properties": properties }));
-            self.write.note(service, What::create(kind, name));
-        }
-    }
-
-    fn rule(&self, service: &'a Service, front: &Front, rule: &'a Rule) -> Child<'a> {
-        let mut properties = json!({
-            "protocol": rule.protocol,
-            "frontendPort": rule.port,
-            "backendPort": rule.backend_port,
-            "enableFloatingIP": rule.floating,
-            "idleTimeoutInMinutes": rule.idle_minutes,
-            "loadDistribution": if service.affinity { "SourceIP" } else { "Default" },
-            "disableOutboundSnat": self.context.scope.settings.disable_outbound_snat,
-            FRONTEND: reference(self.id.child(FRONTENDS, &front.name)),
-            POOL: reference(self.id.child(POOLS, &front.pool)),
-            "probe": rule.probe.as_ref().map(|probe| reference(self.id.child(PROBES, &probe.name))),
-        });
-        if let Some(reset) = rule.tcp_reset {
-            *field(&mut properties, "enableTcpReset") = reset.into();
-        }
-        Child { service: Some(service), name: &rule.name, properties }
-    }
-
-    fn probe(&self, service: &'a Service, probe: &'a Probe) -> Child<'a> {
-        // Azure Stack's API is older than `probeThreshold`.
-        let old_api = self.context.scope.settings.azure_stack;
-        let properties = json!({
-            "protocol": probe.protocol,
-            "port": probe.port,
-            PATH: probe.path,
-            "intervalInSeconds": probe.interval,
-            (if old_api { "numberOfProbes" } else { "probeThreshold" }): probe.threshold,
-        });
-        let service = (probe.name != names::SHARED_PROBE).then_some(service);
-        Child { service, name: &probe.name, properties }
-    }
-}
-
-/// Sets the properties that differ in meaning, and describes them.
-fn patch(item: &mut Value, mut properties: Value) -> String {
-    let mut differences = Vec::new();
-    for (key, wanted) in std::mem::take(object(&mut properties)) {
-        let (old, new) = (shown(item.property(&key)), shown(&wanted));
-        if old == new || key != PATH && same(&old, &new) || old == "none" && new == "false" {
-            continue;
-        }
-        differences.push(format!("{key} {old} -> {new}"));
-        // Azure refuses a rule whose two pool fields disagree.
-        if key == POOL && !item.items(POOLS).is_empty() {
-            item.set(POOLS, json!([wanted]));
-        }
-        if wanted.is_null() { item.unset(&key) } else { item.set(&key, wanted) }
-    }
-    differences.join(", ")
-}
-
-fn shown(value: &Value) -> String {
-    match value {
-        Value::Object(_) => leaf(value.id()).into(),
-        Value::String(text) if !text.is_empty() => text.clone(),
-        Value::Null | Value::String(_) => "none".into(),
-        _ => value.to_string(),
     }
 }
 
@@ -311,10 +194,6 @@ fn upsert<'v>(items: &'v mut Vec<Value>, name: &str) -> &'v mut Value {
         items.len() - 1
     });
     &mut items[index]
-}
-
-fn probes_in_use(balancer: &Value) -> BTreeSet<String> {
-    balancer.items(RULES).iter().map(|rule| rule.target("probe").to_ascii_lowercase()).collect()
 }
 
 /// What else an error about a Service's part may name.
@@ -328,4 +207,3 @@ fn clues(task: &Task) -> impl Iterator<Item = String> {
 }
 
 pub const KIND: &str = "load balancer";
-const PATH: &str = "requestPath";

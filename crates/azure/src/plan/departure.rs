@@ -9,7 +9,7 @@ use super::{
     survey::Frontend,
     task::{Site, Task, published},
 };
-use crate::{arm::ResourceId, json::same, names, verdict::Refusal, wanted::wants_no_rules};
+use crate::{arm::ResourceId, failure::Failure, json::same, names, wanted::wants_no_rules};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
@@ -96,7 +96,7 @@ impl<'a> Departures<'a> {
                     let text = format!(
                         "the address is on frontend {name} of load balancer {balancer}, which others use{end}"
                     );
-                    plan.refuse(task, Refusal::blocked(text));
+                    plan.refuse(task, Failure::blocked(text));
                 }
             }
         }

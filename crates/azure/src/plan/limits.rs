@@ -10,9 +10,9 @@ use super::{
     task::{Front, Place, Task},
 };
 use crate::{
+    failure::{Failure, Warning},
     json::{Body, same},
     names,
-    verdict::{Refusal, Warning},
     wanted::Rule,
 };
 
@@ -89,7 +89,7 @@ impl<'a> Ledger<'a> {
         self.loads.get(&lower(balancer)).map(|load| load.rules)
     }
 
-    pub fn admit(&mut self, task: &Task, place: &Place) -> Result<Vec<Warning>, Refusal> {
+    pub fn admit(&mut self, task: &Task, place: &Place) -> Result<Vec<Warning>, Failure> {
         let name = place.balancer.name();
         let sides = place.wanted.sides.iter().zip(&place.fronts);
         let rules =
@@ -134,7 +134,7 @@ impl<'a> Ledger<'a> {
         balancer: &str,
         front: &Front,
         rule: &Rule,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Failure> {
         for (spot, port) in spots(front, rule) {
             let clashes = |claim: &&Claim| {
                 let (first, last) = claim.ports;
@@ -150,14 +150,14 @@ impl<'a> Ledger<'a> {
                 let (protocol, name, owner) = (rule.protocol, &front.name, &claim.owner);
                 let text =
                     format!("{protocol} {end} {port} of frontend {name} is taken by {owner}");
-                return Err(Refusal::blocked(text));
+                return Err(Failure::blocked(text));
             }
         }
         let frontend =
             front.address.filter(|_| front.exists).and_then(|ip| self.context.survey.at(ip));
         match frontend.and_then(|frontend| frontend.outbound.first()) {
             Some(outbound) if !self.context.scope.settings.disable_outbound_snat => {
-                Err(Refusal::blocked(format!(
+                Err(Failure::blocked(format!(
                     "frontend {} serves the outbound rule {}, so it takes other rules only with \
                      disableOutboundSNAT in the cloud config",
                     front.name,
@@ -208,14 +208,14 @@ impl Gauge {
     }
 
     /// Only growth is refused or warned about, from nine tenths of the limit on.
-    pub fn check(&self, before: usize) -> Result<Option<Warning>, Refusal> {
+    pub fn check(&self, before: usize) -> Result<Option<Warning>, Failure> {
         let Self { what, count, limit, binding } = self;
         if *count <= before || count * 10 < limit * 9 {
             return Ok(None);
         }
         if *binding && count > limit {
             let text = format!("this would make {count} {what}, and Azure allows {limit}");
-            return Err(Refusal::blocked(text));
+            return Err(Failure::blocked(text));
         }
         Ok(Some(("NearAzureLimit", format!("there are {count} {what}, and Azure allows {limit}"))))
     }

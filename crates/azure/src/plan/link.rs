@@ -16,18 +16,18 @@ use super::{
 };
 use crate::{
     arm::ResourceId,
-    cloud::Resource,
+    failure::Failure,
     json::{Body, field, reference, same, strings},
     names,
+    observed::Resource,
     scope::{LINKS, Scope},
+    step::{Step, Verb, What},
     tags::{self, CLUSTER, LINK_OWNER},
-    verdict::Refusal,
     wanted::{self, Link},
-    write::{Verb, What, Write},
 };
 
 /// The connections of the links on departing frontends, then those links.
-pub fn remove(context: &Context, departures: &Departures, plan: &mut Plan) -> [Vec<Write>; 2] {
+pub fn remove(context: &Context, departures: &Departures, plan: &mut Plan) -> [Vec<Step>; 2] {
     let (scope, mut stages) = (context.scope, [Vec::new(), Vec::new()]);
 
     for (frontend, leavers) in &departures.frontends {
@@ -38,23 +38,23 @@ pub fn remove(context: &Context, departures: &Departures, plan: &mut Plan) -> [V
             let link = known(scope, task)?.into_iter().find(|link| is_on(link, &frontend.id()));
             link.map(|link| check_managed(scope, link)).transpose()
         });
-        let link = match found.collect::<Result<Vec<_>, Refusal>>() {
+        let link = match found.collect::<Result<Vec<_>, Failure>>() {
             Ok(links) => links.into_iter().flatten().next(),
-            Err(refusal) => {
-                leavers.iter().for_each(|task| plan.refuse(task, refusal.clone()));
+            Err(failure) => {
+                leavers.iter().for_each(|task| plan.refuse(task, failure.clone()));
                 continue;
             }
         };
         let Some(link) = link else { continue };
         let delete = |id: &ResourceId, present: &Value, kind| {
-            let mut write = Write::to(id, Some(present));
+            let mut step = Step::to(id, Some(present));
             for task in leavers {
-                write.note(
+                step.note(
                     Some(task.service),
                     What::delete(kind, id.name()).harm(Harm::CutsTraffic),
                 );
             }
-            write.finish(kind, Some(&link.body), Verb::Delete)
+            step.finish(kind, Some(&link.body), Verb::Delete)
         };
         for connection in link.body.items(CONNECTIONS) {
             let id = link.id.child(CONNECTIONS, connection.name());
@@ -71,7 +71,7 @@ pub fn ensure(
     tasks: &[Task],
     leaving: &Departures,
     plan: &mut Plan,
-) -> [Vec<Write>; 2] {
+) -> [Vec<Step>; 2] {
     let mut planner = Planner {
         scope: context.scope,
         leaving,
@@ -82,15 +82,15 @@ pub fn ensure(
     for task in tasks {
         if let Some(place) = &task.place
             && let Some(link) = &place.wanted.link
-            && let Err(refusal) = planner.serve(task, place, link)
+            && let Err(failure) = planner.serve(task, place, link)
         {
-            plan.refuse(task, refusal);
+            plan.refuse(task, failure);
         }
     }
-    let open = |(subnet, write): (&Resource, Write)| {
+    let open = |(subnet, step): (&Resource, Step)| {
         let mut body = subnet.body.clone();
         body.set(POLICIES, "Disabled".into());
-        write.finish("subnet", Some(&subnet.body), Verb::Put(body))
+        step.finish("subnet", Some(&subnet.body), Verb::Put(body))
     };
     [planner.subnets.into_values().filter_map(open).collect(), planner.links]
 }
@@ -98,14 +98,14 @@ pub fn ensure(
 struct Planner<'a> {
     scope: &'a Scope<'a>,
     leaving: &'a Departures<'a>,
-    subnets: BTreeMap<ResourceId, (&'a Resource, Write)>,
-    links: Vec<Write>,
+    subnets: BTreeMap<ResourceId, (&'a Resource, Step)>,
+    links: Vec<Step>,
     /// The links that this batch makes, each with its frontend and its owner.
     new: Vec<(ResourceId, ResourceId, &'a str)>,
 }
 
 impl<'a> Planner<'a> {
-    fn serve(&mut self, task: &'a Task<'a>, place: &Place, link: &Link) -> Result<(), Refusal> {
+    fn serve(&mut self, task: &'a Task<'a>, place: &Place, link: &Link) -> Result<(), Failure> {
         let (scope, service) = (self.scope, task.service);
         let Some(front) = place.fronts.iter().find(|front| front.family == Family::V4) else {
             return Ok(());
@@ -129,12 +129,12 @@ impl<'a> Planner<'a> {
                 front.name,
                 LINK_OWNER.key()
             );
-            return if link.is_configured { Err(Refusal::blocked(text)) } else { Ok(()) };
+            return if link.is_configured { Err(Failure::blocked(text)) } else { Ok(()) };
         }
         let id = match (present, &link.name) {
             (Some(present), Some(name)) if !same(name, present.id.name()) => {
                 let old = present.id.name();
-                return Err(Refusal::invalid(format!(
+                return Err(Failure::invalid(format!(
                     "private link service {old} cannot be renamed to {name}"
                 )));
             }
@@ -151,7 +151,7 @@ impl<'a> Planner<'a> {
                     return existing_subnet(scope, &scope.subnet_id(&link.subnet)).map(drop);
                 }
                 if namesake.is_some() || self.new.iter().any(|(other, ..)| *other == id) {
-                    return Err(Refusal::blocked(format!(
+                    return Err(Failure::blocked(format!(
                         "private link service {name} belongs to another frontend"
                     )));
                 }
@@ -175,20 +175,20 @@ impl<'a> Planner<'a> {
         if !tags::apply(&mut body, &scope.settings.tags, &scope.settings.system_tags).is_empty() {
             differences.push("tags");
         }
-        let mut write = Write::to(&id, present);
-        write.dependants.insert(service.uid.clone());
+        let mut step = Step::to(&id, present);
+        step.dependants.insert(service.uid.clone());
         if present.is_none() {
-            write.note(Some(service), What::create(KIND, id.name()));
+            step.note(Some(service), What::create(KIND, id.name()));
         } else if !differences.is_empty() {
-            write.note(Some(service), What::update(KIND, id.name()).detail(differences.join(", ")));
+            step.note(Some(service), What::update(KIND, id.name()).detail(differences.join(", ")));
         }
-        let Some(write) = write.finish(KIND, present, Verb::Put(body)) else { return Ok(()) };
-        self.links.push(write);
+        let Some(step) = step.finish(KIND, present, Verb::Put(body)) else { return Ok(()) };
+        self.links.push(step);
         if !subnet.body.says(POLICIES, "Disabled") {
-            let start = || (subnet, Write::to(&subnet.id, Some(&subnet.body)));
-            let (_, write) = self.subnets.entry(subnet.id.clone()).or_insert_with(start);
-            write.dependants.insert(service.uid.clone());
-            write.note(
+            let start = || (subnet, Step::to(&subnet.id, Some(&subnet.body)));
+            let (_, step) = self.subnets.entry(subnet.id.clone()).or_insert_with(start);
+            step.dependants.insert(service.uid.clone());
+            step.note(
                 None,
                 What::update("subnet", subnet.id.name()).detail(format!("{POLICIES} Disabled")),
             );
@@ -259,7 +259,7 @@ fn meaning(configurations: &[Value]) -> Vec<(String, &str, bool)> {
     all
 }
 
-fn known<'a>(scope: &Scope<'a>, task: &Task<'a>) -> Result<Vec<&'a Resource>, Refusal> {
+fn known<'a>(scope: &Scope<'a>, task: &Task<'a>) -> Result<Vec<&'a Resource>, Failure> {
     let home = &scope.settings.private_link_service_resource_group;
     match task.search(home, wanted::LINK_GROUP, |group| scope.links(group)) {
         Err(error) if is_denial(&error) => Ok(Vec::new()),
@@ -267,7 +267,7 @@ fn known<'a>(scope: &Scope<'a>, task: &Task<'a>) -> Result<Vec<&'a Resource>, Re
     }
 }
 
-fn check_managed<'a>(scope: &Scope, link: &'a Resource) -> Result<&'a Resource, Refusal> {
+fn check_managed<'a>(scope: &Scope, link: &'a Resource) -> Result<&'a Resource, Failure> {
     let text = format!(
         "the frontend has the private link service {}, which this cluster did not make; delete it \
          first",
@@ -275,7 +275,7 @@ fn check_managed<'a>(scope: &Scope, link: &'a Resource) -> Result<&'a Resource, 
     );
     Some(link)
         .filter(|link| same(CLUSTER.of(&link.body), &scope.cluster.name))
-        .ok_or(Refusal::blocked(text))
+        .ok_or(Failure::blocked(text))
 }
 
 /// Whether a resource group may hold a link of one of the Service's frontends.

@@ -1,26 +1,27 @@
 //! Pools whose members are interfaces: of VMs, of scale set instances, and in scale set models.
 
+mod target;
+
 use std::collections::{BTreeMap, BTreeSet};
 
-use kubelane_controller::Change;
-use kubelane_model::Family;
 use kubelane_rest::{Error, ErrorKind};
-use serde_json::{Value, json};
+use serde_json::Value;
 
+pub use self::target::pools_joined;
+use self::target::{Kind, Target, primary};
 use super::{
     membership::Upkeep,
     nodes::{is_instance, machine_of},
     pools::Pool,
-    survey::{POOL_INTERFACES, family_of},
+    survey::POOL_INTERFACES,
 };
 use crate::{
     arm::ResourceId,
-    cloud::Resource,
-    json::{Body, array, array_mut, field, reference},
-    names,
+    json::{Body, array},
+    observed::Resource,
     scope::{INTERFACES, MACHINES, SCALE_SETS, Scope},
+    step::Step,
     tags,
-    write::{Verb, What, Write},
 };
 
 #[derive(Default)]
@@ -31,7 +32,7 @@ pub struct Wishes<'a> {
 }
 
 /// The writes to models, so that new instances start right, then those to machines.
-pub fn plan(scope: &Scope, wishes: &Wishes, upkeep: &mut Upkeep) -> [Vec<Write>; 2] {
+pub fn plan(scope: &Scope, wishes: &Wishes, upkeep: &mut Upkeep) -> [Vec<Step>; 2] {
     let mut targets = Targets { scope, upkeep, all: BTreeMap::new() };
     if !wishes.join.is_empty() {
         targets.of_nodes(&wishes.join);
@@ -58,25 +59,6 @@ pub fn plan(scope: &Scope, wishes: &Wishes, upkeep: &mut Upkeep) -> [Vec<Write>;
         stages[stage].extend(target.edit(scope, leaves, &mut upkeep.skipped));
     }
     stages
-}
-
-/// Something with IP configurations.
-struct Target<'a> {
-    resource: &'a Resource,
-    kind: Kind,
-    /// How it is named to people.
-    label: String,
-    /// A machine that is no Node may be one that is starting, and is left in its pools.
-    is_node: bool,
-    join: BTreeMap<&'a ResourceId, Family>,
-    width: usize,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Interface,
-    Instance,
-    Model,
 }
 
 /// A machine's instance or primary interface, and its scale set.
@@ -185,158 +167,4 @@ impl<'a> Targets<'a, '_> {
     }
 }
 
-impl Target<'_> {
-    fn edit(
-        &self,
-        scope: &Scope,
-        leaves: impl Fn(&ResourceId) -> bool,
-        skipped: &mut BTreeSet<String>,
-    ) -> Option<Write> {
-        let (present, label) = (&self.resource.body, &self.label);
-        let pools: BTreeSet<_> = self.pools().collect();
-        let leaving: Vec<_> = pools.iter().filter(|pool| leaves(pool)).collect();
-        let mut joining: Vec<_> =
-            self.join.iter().filter(|(pool, _)| !pools.contains(**pool)).collect();
-        if let Some(why) = self.obstacle().filter(|_| !joining.is_empty()) {
-            skipped.extend((self.kind != Kind::Model).then(|| format!("{label} {why}")));
-            joining.clear();
-        }
-        if leaving.is_empty() && joining.is_empty() || present.says(crate::json::STATE, "Deleting")
-        {
-            return None;
-        }
-        let (mut body, mut write) = (self.request(), Write::to(&self.resource.id, Some(present)));
-        let mut note = |verb: &str, pool: &ResourceId| {
-            let name = format!("{}/{}", pool.root().name(), pool.name());
-            write
-                .note(None, What::update(Change::MEMBERS, &name).detail(format!("{verb} {label}")));
-        };
-        let interfaces = match self.kind.path() {
-            "" => std::slice::from_mut(&mut body),
-            path => array_mut(body.pointer_mut(path)?),
-        };
-        for configuration in interfaces.iter_mut().flat_map(|nic| nic.items_mut(IP_CONFIGURATIONS))
-        {
-            if !configuration.items(MEMBERSHIPS).is_empty() {
-                configuration
-                    .items_mut(MEMBERSHIPS)
-                    .retain(|own| !leaving.iter().any(|id| id.is(own.id())));
-            }
-        }
-        leaving.iter().for_each(|pool| note("remove", pool));
-        let interface = &mut interfaces[primary(interfaces)?];
-        let staying: Vec<_> = memberships(std::slice::from_ref(interface)).collect();
-        let configurations = interface.items_mut(IP_CONFIGURATIONS);
-        for (pool, family) in joining {
-            let stem =
-                |pool: &ResourceId| names::split_balancer(pool.root().name()).0.to_lowercase();
-            let fits = |index: &usize| family_of(&configurations[*index]) == *family;
-            let index =
-                primary(configurations).into_iter().chain(0..configurations.len()).find(fits);
-            match (
-                index,
-                staying.iter().find(|other| scope.is_standard() && stem(other) != stem(pool)),
-            ) {
-                (None, _) => {
-                    skipped.insert(format!("{label} has no {} configuration", family.as_str()))
-                }
-                (_, Some(other)) => skipped
-                    .insert(format!("{label} is behind load balancer {}", other.root().name())),
-                (Some(index), None) => {
-                    configurations[index].items_mut(MEMBERSHIPS).push(reference(pool));
-                    note("add", pool);
-                    true
-                }
-            };
-        }
-        // A scale set is always updating while it scales, and compute queues writes itself.
-        let gate = (self.kind == Kind::Interface).then_some(present);
-        Write { width: self.width, ..write }.finish(Change::MEMBERS, gate, Verb::Put(body))
-    }
-
-    fn obstacle(&self) -> Option<&'static str> {
-        let body = &self.resource.body;
-        let statuses = array(&body.property("instanceView")["statuses"]);
-        let power =
-            statuses.iter().find_map(|status| status["code"].as_str()?.strip_prefix("PowerState/"));
-        match power {
-            Some("stopping" | "stopped" | "deallocating" | "deallocated") => Some("is stopped"),
-            _ if self.kind == Kind::Interface && body.has_failed() => {
-                Some("has a failed interface")
-            }
-            _ if interfaces(self.kind, body).is_empty() => Some("has no network profile"),
-            _ => None,
-        }
-    }
-
-    /// Compute leaves alone what a PUT does not mention, and refuses some of what it returns.
-    fn request(&self) -> Value {
-        let present = &self.resource.body;
-        let mut body = json!({ "location": present["location"] });
-        match self.kind {
-            Kind::Interface => return present.clone(),
-            Kind::Model => {
-                let profile = &present.property("virtualMachineProfile")["networkProfile"];
-                body.set("virtualMachineProfile", json!({ "networkProfile": profile }));
-            }
-            Kind::Instance => {
-                for key in ["hardwareProfile", "networkProfileConfiguration"] {
-                    Some(present.property(key))
-                        .filter(|v| !v.is_null())
-                        .inspect(|v| body.set(key, (*v).clone()));
-                }
-            }
-        }
-        if present["tags"].is_object() {
-            *field(&mut body, "tags") = present["tags"].clone();
-        }
-        body
-    }
-
-    fn pools(&self) -> impl Iterator<Item = ResourceId> {
-        memberships(interfaces(self.kind, &self.resource.body))
-    }
-}
-
-impl Kind {
-    /// Where its list of interfaces is. An interface is its own.
-    fn path(self) -> &'static str {
-        match self {
-            Self::Interface => "",
-            Self::Instance => {
-                "/properties/networkProfileConfiguration/networkInterfaceConfigurations"
-            }
-            Self::Model => {
-                "/properties/virtualMachineProfile/networkProfile/networkInterfaceConfigurations"
-            }
-        }
-    }
-}
-
-/// The pools that an interface or an instance is in.
-pub fn pools_joined(id: &ResourceId, body: &Value) -> Vec<ResourceId> {
-    let kind = if id.is_kind(INSTANCES) { Kind::Instance } else { Kind::Interface };
-    memberships(interfaces(kind, body)).collect()
-}
-
-fn interfaces(kind: Kind, body: &Value) -> &[Value] {
-    match kind.path() {
-        "" => std::slice::from_ref(body),
-        path => body.pointer(path).map_or(&[], array),
-    }
-}
-
-fn memberships(interfaces: &[Value]) -> impl Iterator<Item = ResourceId> {
-    let configurations = interfaces.iter().flat_map(|interface| interface.items(IP_CONFIGURATIONS));
-    configurations
-        .flat_map(|own| own.items(MEMBERSHIPS))
-        .filter_map(|pool| ResourceId::parse(pool.id()))
-}
-
-fn primary(items: &[Value]) -> Option<usize> {
-    items.iter().position(|item| item.flag("primary")).or((!items.is_empty()).then_some(0))
-}
-
 pub const INSTANCES: &str = "virtualMachines";
-const IP_CONFIGURATIONS: &str = "ipConfigurations";
-const MEMBERSHIPS: &str = "loadBalancerBackendAddressPools";

@@ -15,16 +15,16 @@ use super::{
 };
 use crate::{
     arm::ResourceId,
-    cloud::{Cloud, Resource},
     json::Body,
     names,
+    observed::{Observed, Resource},
     scope::Scope,
-    write::{Verb, What, Write},
+    step::{Step, Verb, What},
 };
 
 #[derive(Default)]
 pub struct Upkeep {
-    pub stages: Vec<Vec<Write>>,
+    pub stages: Vec<Vec<Step>>,
     /// Nodes that cannot be members, and why. Trying again would not help.
     pub skipped: BTreeSet<String>,
     /// What could not be read.
@@ -74,12 +74,12 @@ pub fn plan(scope: &Scope) -> Result<Upkeep, Error> {
     for balancer in deserted(scope, &nodes) {
         let pools = balancer.body.items(POOLS).iter();
         wishes.vacate.extend(pools.map(|pool| (balancer.id.child(POOLS, pool.name()), pool)));
-        let mut write = Write::to(&balancer.id, Some(&balancer.body));
-        write.note(
+        let mut step = Step::to(&balancer.id, Some(&balancer.body));
+        step.note(
             None,
             What::delete(balancer::KIND, balancer.id.name()).detail("it has no frontend"),
         );
-        deleted.extend(write.finish(balancer::KIND, Some(&balancer.body), Verb::Delete));
+        deleted.extend(step.finish(balancer::KIND, Some(&balancer.body), Verb::Delete));
     }
     let [models, machines] = machines::plan(scope, &wishes, &mut upkeep);
     upkeep.stages = vec![filled, models, machines, deleted];
@@ -108,8 +108,8 @@ pub fn is_spent(scope: &Scope, id: &ResourceId, body: &Value) -> bool {
 }
 
 /// Whether a pool that a Service waits for has a member, or a balancer that it waits for is gone.
-pub fn is_resolved(cloud: &Cloud, id: &ResourceId) -> bool {
-    cloud.body(&id.root()).is_none_or(|balancer| match id.is_kind(POOLS) {
+pub fn is_resolved(observed: &Observed, id: &ResourceId) -> bool {
+    observed.body(&id.root()).is_none_or(|balancer| match id.is_kind(POOLS) {
         true => balancer.item(POOLS, id.name()).is_none_or(|pool| !pools::is_empty(pool)),
         false => !balancer.items(FRONTENDS).is_empty(),
     })

@@ -13,11 +13,11 @@ use kubelane_rest::Error;
 use super::survey::{FRONTENDS, POOL_ADDRESSES, POOLS, address_of};
 use crate::{
     arm::ResourceId,
-    cloud::Found,
-    config::{LoadBalancerConfig, VmType},
     json::{Body, same},
     names,
+    observed::Found,
     scope::{MACHINES, Scope},
+    settings::{LoadBalancerConfig, VmType},
 };
 
 pub struct Nodes<'a> {

@@ -12,9 +12,9 @@ use super::{
 };
 use crate::{
     arm::ResourceId,
+    failure::{Failure, Warning},
     json::{Body, same},
     names,
-    verdict::{Refusal, Warning},
     wanted::{Pin, Side, Wanted},
 };
 
@@ -36,7 +36,7 @@ impl<'a> Placer<'a> {
         &mut self,
         task: &Task<'a>,
         wanted: Wanted,
-    ) -> Result<(Place, Vec<Warning>), Refusal> {
+    ) -> Result<(Place, Vec<Warning>), Failure> {
         let context = self.context;
         let choose = if wanted.internal { address::private } else { address::public };
         let addresses = wanted.sides.iter().map(|side| choose(context, task, &wanted, side));
@@ -55,7 +55,7 @@ impl<'a> Placer<'a> {
         let current = task.frontends.iter().map(|frontend| frontend.balancer);
         if let Some(other) = current.chain(present).find(|lb| !context.scope.has_our_sku(&lb.body))
         {
-            return Err(Refusal::blocked(format!(
+            return Err(Failure::blocked(format!(
                 "load balancer {} is not of the {} SKU; upgrade it, or change loadBalancerSku",
                 other.id.name(),
                 context.scope.sku()
@@ -94,13 +94,13 @@ impl<'a> Placer<'a> {
         side: &Side,
         mut address: Address,
         held: &[&Frontend],
-    ) -> Result<Front, Refusal> {
+    ) -> Result<Front, Failure> {
         let (family, balancer) = (side.family, &place.balancer);
         let pool = self.pool(task, balancer, side);
         if let Some(frontend) = address.holder.filter(|frontend| frontend.is_on(balancer)) {
             let name = frontend.name().to_owned();
             if self.fronts.get(&key(balancer, &name)).is_some_and(|front| !front.exists) {
-                return Err(Refusal::blocked(format!("frontend {name} is being replaced")));
+                return Err(Failure::blocked(format!("frontend {name} is being replaced")));
             }
             return Ok(Front {
                 family,
@@ -123,7 +123,7 @@ impl<'a> Placer<'a> {
                 }
                 _ if same(on, balancer.name()) => return Ok(Front { pool, ..front.clone() }),
                 _ => {
-                    return Err(Refusal::blocked(format!(
+                    return Err(Failure::blocked(format!(
                         "the address is in use on load balancer {on}"
                     )));
                 }
@@ -144,7 +144,7 @@ impl<'a> Placer<'a> {
         };
         let stem = names::frontend(task.service, place.wanted.subnet.as_deref());
         let name = names::candidates(&stem, task.service, family).find(is_free);
-        let name = name.ok_or_else(|| Refusal::blocked(format!("the name {stem} is taken")))?;
+        let name = name.ok_or_else(|| Failure::blocked(format!("the name {stem} is taken")))?;
         Ok(Front { family, name, site: address.site, exists: false, address: address.known, pool })
     }
 

@@ -14,11 +14,11 @@ use super::{
 };
 use crate::{
     arm::ResourceId,
-    cloud::Resource,
     json::{Body, reference},
     names,
+    observed::Resource,
     scope::Scope,
-    write::{Verb, What, Write},
+    step::{Step, Verb, What},
 };
 
 /// A pool, and the nodes that belong in it.
@@ -33,29 +33,29 @@ pub struct Pool<'a> {
 }
 
 /// What a batch does for membership: its Services' own pools, and cluster pools that are empty.
-pub fn plan(context: &Context, tasks: &[Task], plan: &mut Plan) -> Vec<Write> {
+pub fn plan(context: &Context, tasks: &[Task], plan: &mut Plan) -> Vec<Step> {
     let scope = context.scope;
-    let mut writes = BTreeMap::new();
+    let mut steps = BTreeMap::new();
     for task in tasks.iter().filter(|_| scope.has_ip_pools()) {
         for (balancer, body, family) in used(context, task) {
             let shared = names::cluster_pool_family(&scope.cluster.name, body.name()).is_some();
             let id = balancer.id.child(POOLS, body.name());
-            if shared && !is_empty(body) || context.memory.stubborn.contains(&id) {
+            if shared && !is_empty(body) || context.lessons.stubborn.contains(&id) {
                 continue;
             }
             match context.nodes.serving(task.service, balancer.id.name(), body.name()) {
                 Ok(nodes) => {
                     let service = (!shared).then_some(task.service);
                     let pool = Pool { balancer, id: id.clone(), body, family, nodes, service };
-                    if let Some(write) = writes.entry(id).or_insert_with(|| pool.fill(scope)) {
-                        write.dependants.insert(task.service.uid.clone());
+                    if let Some(step) = steps.entry(id).or_insert_with(|| pool.fill(scope)) {
+                        step.dependants.insert(task.service.uid.clone());
                     }
                 }
                 Err(error) => plan.refuse(task, error),
             }
         }
     }
-    writes.into_values().flatten().collect()
+    steps.into_values().flatten().collect()
 }
 
 /// The empty pool of interfaces behind an address that the Service is about to publish.
@@ -70,7 +70,7 @@ pub fn awaited(context: &Context, task: &Task) -> Option<ResourceId> {
     let empty =
         used(context, task).filter(|(balancer, pool, _)| is_empty(pool) && has_nodes(balancer));
     let mut ids = empty.map(|(balancer, pool, _)| balancer.id.child(POOLS, pool.name()));
-    ids.find(|id| context.memory.may_await(id))
+    ids.find(|id| context.lessons.may_await(id))
 }
 
 pub fn is_empty(pool: &Value) -> bool {
@@ -88,27 +88,27 @@ impl Pool<'_> {
     }
 
     /// Leaves exactly the nodes' addresses in it.
-    pub fn fill(&self, scope: &Scope) -> Option<Write> {
+    pub fn fill(&self, scope: &Scope) -> Option<Step> {
         // With several balancers a pool may rightly lose its last node to another, or its last pod.
         let may_empty = scope.is_multiple() && is_any_eligible(scope);
         if self.has_interfaces() || self.addresses().is_empty() && !may_empty {
             return None;
         }
         let (body, detail) = self.with(scope, self.addresses());
-        self.write(detail?, Verb::Put(body))
+        self.step(detail?, Verb::Put(body))
     }
 
     /// Makes way for interfaces.
-    pub fn drain(&self, scope: &Scope) -> Option<Write> {
+    pub fn drain(&self, scope: &Scope) -> Option<Step> {
         let (mut body, detail) = self.with(scope, BTreeMap::new());
         body.unset("virtualNetwork");
-        self.write(detail?.harm(Harm::CutsTraffic), Verb::Put(body))
+        self.step(detail?.harm(Harm::CutsTraffic), Verb::Put(body))
     }
 
-    pub fn migrate(&self, scope: &Scope) -> Option<Write> {
+    pub fn migrate(&self, scope: &Scope) -> Option<Step> {
         let (mut body, _) = self.with(scope, self.addresses());
         body.unset(POOL_INTERFACES);
-        self.write(self.what().detail("from interfaces to addresses"), Verb::Migrate(body))
+        self.step(self.what().detail("from interfaces to addresses"), Verb::Migrate(body))
     }
 
     pub fn addresses(&self) -> BTreeMap<std::net::IpAddr, &str> {
@@ -121,11 +121,11 @@ impl Pool<'_> {
         scope: &Scope,
         mut wanted: BTreeMap<std::net::IpAddr, &str>,
     ) -> (Value, Option<What>) {
-        let (mut body, mut steps) = (self.body.clone(), Vec::new());
+        let (mut body, mut edits) = (self.body.clone(), Vec::new());
         let members = body.items_mut(POOL_ADDRESSES);
         members.retain(|member| {
             let stays = address_of(member).is_some_and(|address| wanted.remove(&address).is_some());
-            steps.extend((!stays).then(|| format!("-{}", member.text("ipAddress"))));
+            edits.extend((!stays).then(|| format!("-{}", member.text("ipAddress"))));
             stays
         });
         let mut taken: BTreeSet<_> =
@@ -134,18 +134,18 @@ impl Pool<'_> {
             let is_usable = node.len() <= names::LONGEST && taken.insert(node.to_lowercase());
             let name = if is_usable { node.into() } else { address.to_string().replace(':', "-") };
             members.push(json!({ "name": name, "properties": { "ipAddress": address } }));
-            steps.push(format!("+{address}"));
+            edits.push(format!("+{address}"));
         }
         // Azure takes the network on the pool or on each address, and not on both.
         for member in members {
             member.unset("virtualNetwork");
         }
         body.set("virtualNetwork", reference(scope.subnet_id("any").root()));
-        if steps.len() > SHOWN {
-            let more = steps.split_off(SHOWN).len();
-            steps.push(format!("and {more} more"));
+        if edits.len() > SHOWN {
+            let more = edits.split_off(SHOWN).len();
+            edits.push(format!("and {more} more"));
         }
-        (body, (!steps.is_empty()).then(|| self.what().detail(steps.join(" "))))
+        (body, (!edits.is_empty()).then(|| self.what().detail(edits.join(" "))))
     }
 
     fn what(&self) -> What {
@@ -153,10 +153,10 @@ impl Pool<'_> {
     }
 
     /// A pool has its balancer's ETag and state.
-    fn write(&self, what: What, verb: Verb) -> Option<Write> {
-        let mut write = Write::to(&self.id, Some(&self.balancer.body));
-        write.note(self.service, what);
-        write.finish(Change::MEMBERS, Some(&self.balancer.body), verb)
+    fn step(&self, what: What, verb: Verb) -> Option<Step> {
+        let mut step = Step::to(&self.id, Some(&self.balancer.body));
+        step.note(self.service, what);
+        step.finish(Change::MEMBERS, Some(&self.balancer.body), verb)
     }
 }
 

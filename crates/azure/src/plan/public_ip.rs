@@ -12,18 +12,18 @@ use super::{
 };
 use crate::{
     arm::ResourceId,
-    cloud::Resource,
-    config::parse_tags,
+    failure::Failure,
     json::{Body, field, object, reference, same},
+    observed::Resource,
     scope::{PUBLIC_IPS, Scope},
+    settings::parse_tags,
+    step::{Step, Verb, What},
     tags::{self, CLUSTER, LABEL_OWNER, SERVICES, Tags},
-    verdict::Refusal,
     wanted::{self, Annotations, Pin, Side, Wanted},
-    write::{Verb, What, Write},
 };
 
 /// The writes that free a DNS label for its next public IP, then those that make and edit.
-pub fn ensure(context: &Context, tasks: &[Task], plan: &mut Plan) -> [Vec<Write>; 2] {
+pub fn ensure(context: &Context, tasks: &[Task], plan: &mut Plan) -> [Vec<Step>; 2] {
     let (scope, mut freed) = (context.scope, Vec::new());
     let mut editors = BTreeMap::new();
     for task in tasks {
@@ -32,8 +32,8 @@ pub fn ensure(context: &Context, tasks: &[Task], plan: &mut Plan) -> [Vec<Write>
             let Site::Public(id) = &front.site else { continue };
             let editor =
                 editors.entry(id).or_insert_with(|| Editor::new(context, id, task.service, side));
-            if let Err(refusal) = editor.serve(task.service, &place.wanted) {
-                plan.refuse(task, refusal);
+            if let Err(failure) = editor.serve(task.service, &place.wanted) {
+                plan.refuse(task, failure);
             }
             let old = task
                 .public_ips
@@ -46,20 +46,20 @@ pub fn ensure(context: &Context, tasks: &[Task], plan: &mut Plan) -> [Vec<Write>
 }
 
 /// Azure refuses a balancer while any public IP on it is failed, whoever that belongs to.
-pub fn repair(context: &Context, stages: &[Vec<Write>]) -> Vec<Write> {
-    let Context { survey, memory, .. } = context;
+pub fn repair(context: &Context, stages: &[Vec<Step>]) -> Vec<Step> {
+    let Context { survey, lessons, .. } = context;
     let repair = |frontend: &Frontend| {
         let ip = frontend.public_ip.filter(|ip| ip.body.has_failed())?;
-        let keeps_it = |write: &Write| {
-            let Verb::Put(body) = &write.verb else { return false };
+        let keeps_it = |step: &Step| {
+            let Verb::Put(body) = &step.verb else { return false };
             body.items(FRONTENDS).iter().any(|f| ip.id.is(f.property("publicIPAddress").id()))
         };
-        let is_needed = memory.restored.contains(&ip.id) || stages.iter().flatten().any(keeps_it);
-        let mut write = Write::to(&ip.id, Some(&ip.body));
-        if is_needed && !memory.stubborn.contains(&ip.id) {
-            write.repair(KIND);
+        let is_needed = lessons.restored.contains(&ip.id) || stages.iter().flatten().any(keeps_it);
+        let mut step = Step::to(&ip.id, Some(&ip.body));
+        if is_needed && !lessons.stubborn.contains(&ip.id) {
+            step.repair(KIND);
         }
-        write.finish(KIND, Some(&ip.body), Verb::Put(ip.body.clone()))
+        step.finish(KIND, Some(&ip.body), Verb::Put(ip.body.clone()))
     };
     survey.frontends.iter().filter_map(repair).collect()
 }
@@ -68,7 +68,7 @@ struct Editor<'a> {
     scope: &'a Scope<'a>,
     present: Option<&'a Value>,
     body: Value,
-    write: Write,
+    step: Step,
     users: Vec<&'a Service>,
     /// The Services on its frontend, of this batch or not.
     neighbours: Vec<&'a Service>,
@@ -83,16 +83,16 @@ impl<'a> Editor<'a> {
         let stamps = survey.holder(id).into_iter().flat_map(Frontend::users);
         let neighbours = stamps.filter_map(|stamp| survey.services.get(stamp).copied()).collect();
         let present = scope.find(PUBLIC_IPS, id).unwrap_or_default().map(|ip| &ip.body);
-        let mut write = Write::to(id, present);
+        let mut step = Step::to(id, present);
         let body = present.cloned().unwrap_or_else(|| {
-            write.note(Some(service), What::create(KIND, id.name()));
+            step.note(Some(service), What::create(KIND, id.name()));
             new_body(scope, service, side)
         });
         Self {
             scope,
             present,
             body,
-            write,
+            step,
             users: Vec::new(),
             neighbours,
             labelled_by: None,
@@ -100,8 +100,8 @@ impl<'a> Editor<'a> {
         }
     }
 
-    fn serve(&mut self, service: &'a Service, wanted: &Wanted) -> Result<(), Refusal> {
-        self.write.dependants.insert(service.uid.clone());
+    fn serve(&mut self, service: &'a Service, wanted: &Wanted) -> Result<(), Failure> {
+        self.step.dependants.insert(service.uid.clone());
         self.users.push(service);
         let mut sharers = tags::services(&self.body, &self.scope.cluster.name);
         let managed = !sharers.is_empty();
@@ -111,7 +111,7 @@ impl<'a> Editor<'a> {
             if list.len() > tags::LONGEST_VALUE {
                 let why =
                     "has no room in its tag for another Service; share a public IP of your own";
-                return Err(self.refusal(why));
+                return Err(self.failure(why));
             }
             SERVICES.set(&mut self.body, &list);
             self.changed(service, "sharing it");
@@ -130,7 +130,7 @@ impl<'a> Editor<'a> {
         service: &'a Service,
         label: &str,
         managed: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Failure> {
         let tagged = LABEL_OWNER.of(&self.body).to_owned();
         let is_live =
             |name: &&str| self.scope.cluster.services.iter().any(|s| same(s.name.as_str(), name));
@@ -143,7 +143,7 @@ impl<'a> Editor<'a> {
         match owner.filter(|owner| !same(owner, service.name.as_str())) {
             Some(_) if agrees => return Ok(()),
             Some(owner) => {
-                return Err(self.refusal(&format!("has its DNS label set by Service {owner}")));
+                return Err(self.failure(&format!("has its DNS label set by Service {owner}")));
             }
             None => self.labelled_by = Some(service),
         }
@@ -158,7 +158,7 @@ impl<'a> Editor<'a> {
         Ok(())
     }
 
-    fn set_ip_tags(&mut self, service: &'a Service, wanted: &Tags) -> Result<(), Refusal> {
+    fn set_ip_tags(&mut self, service: &'a Service, wanted: &Tags) -> Result<(), Failure> {
         let pair = |kind: &str, tag: &str| format!("{kind}={tag}").to_lowercase();
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let present = self.body.items("ipTags").iter();
@@ -172,12 +172,12 @@ impl<'a> Editor<'a> {
         }
         let asker = self.neighbour(wanted::IP_TAGS, |list| is_present(&parse_tags(list).0));
         if let Some(earlier) = earlier.or(asker) {
-            return Err(self.refusal(&format!("has its IP tags set by Service {}", earlier.name)));
+            return Err(self.failure(&format!("has its IP tags set by Service {}", earlier.name)));
         }
         if self.present.is_some()
             && !self.scope.settings.enable_ip_tag_mutation_for_existing_public_ip
         {
-            return Err(self.refusal(
+            return Err(self.failure(
                 "has other IP tags than azure-pip-ip-tags asks for, and making it anew would change \
                  the address; restore the annotation, or set enableIPTagMutationForExistingPublicIP",
             ));
@@ -188,7 +188,7 @@ impl<'a> Editor<'a> {
         Ok(())
     }
 
-    fn finish(mut self) -> Option<Write> {
+    fn finish(mut self) -> Option<Step> {
         if !tags::services(&self.body, &self.scope.cluster.name).is_empty() {
             let (wanted, system) = (self.wanted_tags(), &self.scope.settings.system_tags);
             let keys = tags::apply(&mut self.body, &wanted, system);
@@ -199,7 +199,7 @@ impl<'a> Editor<'a> {
                 self.changed(asker, &tags::describe(&keys));
             }
         }
-        self.write.finish(KIND, self.present, Verb::Put(self.body))
+        self.step.finish(KIND, self.present, Verb::Put(self.body))
     }
 
     /// Every sharer's tags count, and where they disagree the present value wins.
@@ -227,13 +227,13 @@ impl<'a> Editor<'a> {
 
     fn changed(&mut self, service: &Service, detail: &str) {
         if self.present.is_some() {
-            let what = What::update(KIND, self.write.id.name()).detail(detail);
-            self.write.note(Some(service), what);
+            let what = What::update(KIND, self.step.id.name()).detail(detail);
+            self.step.note(Some(service), what);
         }
     }
 
-    fn refusal(&self, why: &str) -> Refusal {
-        Refusal::blocked(format!("public IP {} {why}", self.write.id.name()))
+    fn failure(&self, why: &str) -> Failure {
+        Failure::blocked(format!("public IP {} {why}", self.step.id.name()))
     }
 }
 
@@ -256,17 +256,17 @@ fn new_body(scope: &Scope, service: &Service, side: &Side) -> Value {
 }
 
 /// A label is unique in its region, so the old public IP must give it up before the new one asks.
-fn free_label(scope: &Scope, service: &Service, wanted: &Wanted, old: &Resource) -> Option<Write> {
+fn free_label(scope: &Scope, service: &Service, wanted: &Wanted, old: &Resource) -> Option<Step> {
     let label = wanted.label.as_deref().filter(|label| !label.is_empty())?;
     let owns = tags::is_only_for(&old.body, &scope.cluster.name, &service.name)
         || same(LABEL_OWNER.of(&old.body), service.name.as_str());
     if !owns || !same(label_of(&old.body), label) {
         return None;
     }
-    let (mut write, mut body) = (Write::to(&old.id, Some(&old.body)), old.body.clone());
+    let (mut step, mut body) = (Step::to(&old.id, Some(&old.body)), old.body.clone());
     put_label(&mut body, "");
-    write.note(Some(service), What::update(KIND, old.id.name()).detail("giving up its DNS label"));
-    write.finish(KIND, Some(&old.body), Verb::Put(body))
+    step.note(Some(service), What::update(KIND, old.id.name()).detail("giving up its DNS label"));
+    step.finish(KIND, Some(&old.body), Verb::Put(body))
 }
 
 fn asked_tags(service: &Service) -> Tags {

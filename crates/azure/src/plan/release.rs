@@ -14,8 +14,8 @@ use super::{
 use crate::{
     arm::ResourceId,
     json::{Body, same},
+    step::{Step, Verb, What},
     tags::{self, LABEL_OWNER, SERVICES},
-    write::{Verb, What, Write},
 };
 
 /// Takes Services off the public IPs that they no longer use, and deletes those left to no one.
@@ -24,7 +24,7 @@ pub fn plan(
     context: &Context,
     tasks: &[Task],
     departures: &Departures,
-) -> (Vec<Write>, BTreeMap<String, String>) {
+) -> (Vec<Step>, BTreeMap<String, String>) {
     let uses = |task: &Task, id: &ResourceId| {
         task.fronts().iter().any(|front| matches!(&front.site, Site::Public(own) if own == id))
     };
@@ -34,7 +34,7 @@ pub fn plan(
             released.entry(&ip.id).or_insert((*ip, Vec::new())).1.push(task.service);
         }
     }
-    let (mut writes, mut stuck) = (Vec::new(), BTreeMap::new());
+    let (mut steps, mut stuck) = (Vec::new(), BTreeMap::new());
     for (ip, leavers) in released.into_values() {
         let leaves = |name: &str| leavers.iter().any(|service| same(service.name.as_str(), name));
         let mut rest = tags::services(&ip.body, &context.scope.cluster.name);
@@ -50,7 +50,7 @@ pub fn plan(
         }
         let user =
             holder.map(|holder| holder.id().to_string()).or(stranger(context.scope, &ip.body));
-        let (name, mut write) = (ip.id.name(), Write::to(&ip.id, Some(&ip.body)));
+        let (name, mut step) = (ip.id.name(), Step::to(&ip.id, Some(&ip.body)));
         if !rest.is_empty() {
             let mut body = ip.body.clone();
             SERVICES.set(&mut body, &rest.join(","));
@@ -58,12 +58,12 @@ pub fn plan(
                 LABEL_OWNER.remove(&mut body);
             }
             for service in leavers {
-                write.note(
+                step.note(
                     Some(service),
                     What::update(KIND, name).detail("leaving it to the others"),
                 );
             }
-            writes.extend(write.finish(KIND, Some(&ip.body), Verb::Put(body)));
+            steps.extend(step.finish(KIND, Some(&ip.body), Verb::Put(body)));
         } else if let Some(user) = user {
             let why =
                 format!("public IP {name} cannot be deleted while something else uses it: {user}");
@@ -71,14 +71,14 @@ pub fn plan(
         } else {
             for service in leavers {
                 let harm = (service.intent != Intent::Remove).then_some(Harm::ChangesAddress);
-                write.note(Some(service), What::delete(KIND, name).harm(harm));
+                step.note(Some(service), What::delete(KIND, name).harm(harm));
             }
             // It stays attached until the balancer's operation has ended.
             let attached = ResourceId::parse(ip.body.property("ipConfiguration").id());
             let balancer = attached.and_then(|id| context.survey.balancer(id.root().name()));
             let gate = balancer.filter(|balancer| balancer.body.is_busy()).unwrap_or(ip);
-            writes.extend(write.finish(KIND, Some(&gate.body), Verb::Delete));
+            steps.extend(step.finish(KIND, Some(&gate.body), Verb::Delete));
         }
     }
-    (writes, stuck)
+    (steps, stuck)
 }

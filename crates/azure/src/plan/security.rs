@@ -21,14 +21,15 @@ use super::{
     task::{Place, Task, published},
 };
 use crate::{
-    cloud::Resource,
-    names, tags,
-    verdict::Refusal,
+    failure::Failure,
+    names,
+    observed::Resource,
+    step::{Step, Verb, What},
+    tags,
     wanted::{Grant, Source},
-    write::{Verb, What, Write},
 };
 
-pub fn plan(context: &Context, tasks: &[Task], plan: &mut Plan) -> Vec<Write> {
+pub fn plan(context: &Context, tasks: &[Task], plan: &mut Plan) -> Vec<Step> {
     let needs_it =
         |task: &&Task| task.place.as_ref().is_some_and(|p| p.wanted.access.needs_rules());
     match context.scope.security_group() {
@@ -39,7 +40,7 @@ pub fn plan(context: &Context, tasks: &[Task], plan: &mut Plan) -> Vec<Write> {
             tasks
                 .iter()
                 .filter(needs_it)
-                .for_each(|task| plan.refuse(task, Refusal::blocked(&text)));
+                .for_each(|task| plan.refuse(task, Failure::blocked(&text)));
         }
         Err(error) => {
             let is_unborn = |task: &&Task| {
@@ -61,11 +62,11 @@ struct Stake<'a> {
     wanted: Vec<(&'a Service, Effect)>,
 }
 
-fn edit(context: &Context, tasks: &[Task], present: &Resource, plan: &mut Plan) -> Option<Write> {
+fn edit(context: &Context, tasks: &[Task], present: &Resource, plan: &mut Plan) -> Option<Step> {
     let scope = context.scope;
     let claims = Claims::of(scope, context.survey, tasks);
     let mut group = Group::read(&present.body);
-    let mut write = Write::to(&present.id, Some(&present.body));
+    let mut step = Step::to(&present.id, Some(&present.body));
     let mut stakes = BTreeMap::<_, Stake>::new();
     let denied_nodes = denied_nodes(context, &group);
     for task in tasks {
@@ -88,34 +89,34 @@ fn edit(context: &Context, tasks: &[Task], present: &Resource, plan: &mut Plan) 
                 let access = &place.wanted.access;
                 let allowed = access.grants(Family::of(address)).into_iter().map(Effect::Allow);
                 for effect in allowed.chain(access.deny.then_some(Effect::Deny)) {
-                    write.dependants.insert(task.service.uid.clone());
+                    step.dependants.insert(task.service.uid.clone());
                     stake.wanted.push((task.service, effect));
                 }
             }
         }
     }
     for (address, stake) in &stakes {
-        settle(&mut group, &claims, *address, stake, &mut write);
+        settle(&mut group, &claims, *address, stake, &mut step);
     }
 
     // Leftovers do no harm that is worth a write of their own. Beside a stock controller, or with
     // a frontend unread, we cannot tell them from what is about to be someone's.
-    let stubborn = context.memory.stubborn.contains(&present.id);
+    let stubborn = context.lessons.stubborn.contains(&present.id);
     let sees_all =
         scope.cluster.default_class && context.survey.frontends.iter().all(|f| f.unread.is_none());
-    if !write.changes.is_empty() && sees_all && !stubborn {
+    if !step.changes.is_empty() && sees_all && !stubborn {
         for address in claims.strays(&group).into_iter().filter(|ip| !stakes.contains_key(ip)) {
             group.rules.iter_mut().for_each(|rule| _ = rule.destinations.remove(&address));
-            write.note(None, What::delete(DESTINATION, &address.to_string()));
+            step.note(None, What::delete(DESTINATION, &address.to_string()));
         }
     }
     let adds = |task: &&Task| {
-        write.causes.contains_key(&task.service.uid) && write.dependants.contains(&task.service.uid)
+        step.causes.contains_key(&task.service.uid) && step.dependants.contains(&task.service.uid)
     };
     let (youngest, name) = (tasks.iter().rfind(adds), present.id.name());
     let Some(mut body) = group.into_body() else {
         let text = format!("security group {name} has no free priority from 500 to 4095");
-        tasks.iter().filter(adds).for_each(|task| plan.refuse(task, Refusal::blocked(&text)));
+        tasks.iter().filter(adds).for_each(|task| plan.refuse(task, Failure::blocked(&text)));
         return None;
     };
     if let Some(task) = youngest {
@@ -124,30 +125,30 @@ fn edit(context: &Context, tasks: &[Task], present: &Resource, plan: &mut Plan) 
             match Gauge::new(format!("{what} in security group {name}"), after, limit).check(before)
             {
                 Ok(warning) => plan.warn(task.service, warning),
-                Err(refusal) => plan.refuse(largest(tasks, &write, what).unwrap_or(task), refusal),
+                Err(failure) => plan.refuse(largest(tasks, &step, what).unwrap_or(task), failure),
             }
         }
     }
     if !scope.settings.tags.is_empty() && !stubborn && tasks.iter().any(|task| !task.is_removed()) {
         let keys = tags::apply(&mut body, &scope.settings.tags, &scope.settings.system_tags);
         if !keys.is_empty() {
-            write.note(None, What::update(KIND, name).detail(tags::describe(&keys)));
+            step.note(None, What::update(KIND, name).detail(tags::describe(&keys)));
         }
     }
-    context.memory.undo(KIND, &mut write);
-    write.finish(KIND, Some(&present.body), Verb::Put(body))
+    context.lessons.undo(KIND, &mut step);
+    step.finish(KIND, Some(&present.body), Verb::Put(body))
 }
 
 /// The Service that asks the most of a limit, the youngest among equals.
-fn largest<'a>(tasks: &'a [Task<'a>], write: &Write, what: &str) -> Option<&'a Task<'a>> {
+fn largest<'a>(tasks: &'a [Task<'a>], step: &Step, what: &str) -> Option<&'a Task<'a>> {
     let size = |place: &Place| -> usize {
         let grants = place.fronts.iter().flat_map(|front| place.wanted.access.grants(front.family));
         grants.map(|grant| if what == "sources" { grant.sources.len() } else { 1 }).sum()
     };
-    let adding = tasks.iter().filter(|task| write.causes.contains_key(&task.service.uid));
+    let adding = tasks.iter().filter(|task| step.causes.contains_key(&task.service.uid));
     adding.filter(|task| task.place.is_some()).max_by_key(|task| match what {
         // Each address that it adds is among its clues.
-        "destinations" => write.causes.get(&task.service.uid).map(BTreeSet::len),
+        "destinations" => step.causes.get(&task.service.uid).map(BTreeSet::len),
         _ => task.place.as_ref().map(size),
     })
 }
@@ -197,7 +198,7 @@ fn denied_nodes(context: &Context, group: &Group) -> Vec<IpAddr> {
     nodes.map(|(_, address)| *address).filter(is_denied).collect()
 }
 
-fn settle(group: &mut Group, claims: &Claims, address: IpAddr, stake: &Stake, write: &mut Write) {
+fn settle(group: &mut Group, claims: &Claims, address: IpAddr, stake: &Stake, step: &mut Step) {
     let applies = |rule: &&group::Rule| rule.destinations.contains(&address);
     let present: BTreeSet<_> =
         group.rules.iter().filter(applies).map(|rule| rule.effect.clone()).collect();
@@ -230,15 +231,15 @@ fn settle(group: &mut Group, claims: &Claims, address: IpAddr, stake: &Stake, wr
         let cuts = rule.effect != Effect::Deny && is_extra(&rule.effect);
         let what = What::delete(RULE, &rule.name).detail(rule.effect.describe());
         for task in concerned(stake, &rule.effect) {
-            write.note(Some(task.service), what.clone().harm(cuts.then_some(Harm::CutsTraffic)));
+            step.note(Some(task.service), what.clone().harm(cuts.then_some(Harm::CutsTraffic)));
         }
     }
     narrowed.iter().for_each(|effect| group.add(effect, address));
     for (service, effect) in stake.wanted.iter().filter(|(_, effect)| !present.contains(effect)) {
         group.add(effect, address);
         let name = effect.rule_name(Family::of(address));
-        write.note(Some(service), What::create(RULE, &name).detail(effect.describe()));
-        write.clue(service, &address.to_string());
+        step.note(Some(service), What::create(RULE, &name).detail(effect.describe()));
+        step.clue(service, &address.to_string());
     }
 }
 

@@ -2,10 +2,10 @@
 
 use super::{Context, survey::Frontend, task::Task};
 use crate::{
-    config::LoadBalancerConfig,
+    failure::Failure,
     json::same,
     names,
-    verdict::Refusal,
+    settings::LoadBalancerConfig,
     wanted::{Choice, Wanted},
 };
 
@@ -17,7 +17,7 @@ pub fn select(
     wanted: &Wanted,
     pinned: Option<&Frontend>,
     rules: impl Fn(&str) -> Option<usize>,
-) -> Result<String, Refusal> {
+) -> Result<String, Failure> {
     let Context { scope, nodes, .. } = context;
     let name = |stem: &str| names::balancer(stem, wanted.internal);
     let current = task.frontends.iter().find(|frontend| frontend.is_internal() == wanted.internal);
@@ -35,7 +35,7 @@ pub fn select(
             let stays = current.is_some_and(|current| same(current, &balancer));
             if !stays && !nodes.sets()?.iter().any(|known| same(known, set)) {
                 let text = format!("azure-load-balancer-mode: no node is in the VM set {set:?}");
-                return Err(Refusal::blocked(text));
+                return Err(Failure::blocked(text));
             }
             return Ok(balancer);
         }
@@ -44,7 +44,7 @@ pub fn select(
     let find = |name: &str| eligible.iter().find(|eligible| same(eligible, name)).cloned();
     if let Some(holder) = pinned.map(|frontend| frontend.balancer.id.name()) {
         return find(holder).ok_or_else(|| {
-            Refusal::blocked(format!(
+            Failure::blocked(format!(
                 "the address asked for is on load balancer {holder}, which this Service may not \
                  use; it may use {}",
                 eligible.join(", ")
@@ -61,11 +61,11 @@ pub fn select(
     };
     let best = eligible.into_iter().min_by_key(rank);
     let best =
-        best.ok_or_else(|| Refusal::blocked("no node is in a VM set to put a balancer on"))?;
+        best.ok_or_else(|| Failure::blocked("no node is in a VM set to put a balancer on"))?;
     let most = scope.settings.maximum_load_balancer_rule_count;
     if !scope.is_standard() && rules(&best).is_some_and(|count| count >= most) {
         let text = format!("every load balancer has {most} rules (maximumLoadBalancerRuleCount)");
-        return Err(Refusal::blocked(text));
+        return Err(Failure::blocked(text));
     }
     Ok(best)
 }
@@ -74,12 +74,12 @@ fn configurations<'a>(
     context: &Context<'a>,
     task: &Task,
     wanted: &Wanted,
-) -> Result<Vec<&'a LoadBalancerConfig>, Refusal> {
+) -> Result<Vec<&'a LoadBalancerConfig>, Failure> {
     let (scope, service) = (context.scope, task.service);
     let all = &scope.settings.multiple_load_balancers;
     let is_main = |name| same(name, &scope.cluster.name) || same(name, scope.main_balancer());
     if !all.iter().any(|config| is_main(&config.name)) {
-        return Err(Refusal::invalid(format!(
+        return Err(Failure::invalid(format!(
             "multipleStandardLoadBalancerConfigurations needs an entry named as the cluster is, \
              and --cluster-name is {}",
             scope.cluster.name
@@ -88,12 +88,12 @@ fn configurations<'a>(
     let unlabelled = Default::default();
     let namespace = scope.cluster.namespaces.get(service.name.namespace());
     if namespace.is_none() && all.iter().any(|c| c.service_namespace_selector.is_some()) {
-        return Err(Refusal::blocked("the labels of the Service's namespace are not known yet"));
+        return Err(Failure::blocked("the labels of the Service's namespace are not known yet"));
     }
     let obstacle = |config: &LoadBalancerConfig| {
         let is_on =
             |f: &&Frontend| same(names::split_balancer(f.balancer.id.name()).0, &config.name);
-        let fails = |selector: &Option<crate::config::Selector>, labels| {
+        let fails = |selector: &Option<crate::settings::Selector>, labels| {
             selector.as_ref().is_some_and(|selector| !selector.matches(labels))
         };
         match &wanted.choice {
@@ -116,7 +116,7 @@ fn configurations<'a>(
     if open.is_empty() {
         let why = |c: &LoadBalancerConfig| Some(format!("{} {}", c.name, obstacle(c)?));
         let why = all.iter().filter_map(why).collect::<Vec<_>>().join("; ");
-        return Err(Refusal::blocked(format!("no load balancer may take this Service: {why}")));
+        return Err(Failure::blocked(format!("no load balancer may take this Service: {why}")));
     }
     let selects = |config: &&LoadBalancerConfig| {
         config.service_label_selector.is_some() || config.service_namespace_selector.is_some()

@@ -12,9 +12,9 @@ use serde_json::Value;
 
 use crate::{
     arm::ResourceId,
-    cloud::{Found, Resource},
     json::{Body, leaf, same},
     names,
+    observed::{Found, Resource},
     scope::{PUBLIC_IPS, Scope},
 };
 

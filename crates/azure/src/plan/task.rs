@@ -13,12 +13,12 @@ use super::{
 };
 use crate::{
     arm::ResourceId,
-    cloud::{Found, Resource},
+    failure::Failure,
     json::{Body, same},
     names,
+    observed::{Found, Resource},
     scope::Scope,
     tags,
-    verdict::Refusal,
     wanted::{self, Annotations, Wanted},
 };
 
@@ -70,7 +70,7 @@ pub enum Site {
 
 impl<'a> Task<'a> {
     /// Finds what the Service holds. This needs no valid annotation.
-    pub fn of(context: &Context<'a>, service: &'a Service, past: Past) -> Result<Self, Refusal> {
+    pub fn of(context: &Context<'a>, service: &'a Service, past: Past) -> Result<Self, Failure> {
         let Context { scope, survey, .. } = *context;
         let stamp = names::stamp(service);
         let stamps = BTreeSet::from([stamp.clone()]);
@@ -167,7 +167,7 @@ impl<'a> Task<'a> {
         self.place.as_ref().is_some_and(|place| frontend.is_internal() != place.wanted.internal)
     }
 
-    fn consider(&mut self, context: &Context, ip: &'a Resource) -> Result<(), Refusal> {
+    fn consider(&mut self, context: &Context, ip: &'a Resource) -> Result<(), Failure> {
         let Context { scope, survey, .. } = *context;
         let (name, cluster) = (&self.service.name, &scope.cluster.name);
         let is_named = ip.id.name().to_ascii_lowercase().contains(&names::stamp(self.service));
@@ -201,7 +201,7 @@ impl<'a> Task<'a> {
     }
 
     /// Pools bear the cluster's name, whatever the balancer is called.
-    fn check_balancer(&self, scope: &Scope, frontend: &Frontend) -> Result<(), Refusal> {
+    fn check_balancer(&self, scope: &Scope, frontend: &Frontend) -> Result<(), Failure> {
         let ours = |pool: &str| {
             names::cluster_pool_family(&scope.cluster.name, pool).is_some()
                 || names::own_pool_family(self.service, pool).is_some()
@@ -233,8 +233,8 @@ pub fn recorded_groups(service: &Service) -> impl Iterator<Item = String> {
     list.split(',').map(|group| group.trim().to_lowercase()).filter(|g| !g.is_empty()).take(16)
 }
 
-fn wrong_cluster(scope: &Scope, found: &str) -> Refusal {
-    Refusal::invalid(format!(
+fn wrong_cluster(scope: &Scope, found: &str) -> Failure {
+    Failure::invalid(format!(
         "{found}, but --cluster-name is {}; nothing is changed until they agree",
         scope.cluster.name
     ))

@@ -60,8 +60,8 @@ fn azure_load_balancer_internal_subnet() {
     let frontends = world.children(FRONTENDS);
     assert!(frontends.len() == 1 && frontends[0].name().ends_with("-other"));
     assert_eq!(frontends[0]["zones"], json!(["3"]));
-    assert_says(&world.refusal(service("a", &[INTERNAL, (SUBNET, "none")])), "has no subnet none");
-    assert_says(&world.refusal(service("a", &[INTERNAL, (SUBNET, "../x")])), "not a valid name");
+    assert_says(&world.failure(service("a", &[INTERNAL, (SUBNET, "none")])), "has no subnet none");
+    assert_says(&world.failure(service("a", &[INTERNAL, (SUBNET, "../x")])), "not a valid name");
 }
 
 #[test]
@@ -87,14 +87,14 @@ fn azure_load_balancer_ipv4_and_ipv6() {
     world.serve(service("public", &[(IPV4, "20.9.9.9")]));
     assert_eq!(world.address("public"), "20.9.9.9");
     assert_says(
-        &world.refusal(service("a", &[(IPV4, "20.9.9.8")])),
+        &world.failure(service("a", &[(IPV4, "20.9.9.8")])),
         "no public IP 20.9.9.8 in resource group g",
     );
     assert_says(
-        &world.refusal(service("a", &[INTERNAL, (IPV4, "10.9.0.1")])),
+        &world.failure(service("a", &[INTERNAL, (IPV4, "10.9.0.1")])),
         "does not contain 10.9.0.1",
     );
-    assert_says(&world.refusal(service("a", &[(IPV4, "fd00::1")])), "of the other IP family");
+    assert_says(&world.failure(service("a", &[(IPV4, "fd00::1")])), "of the other IP family");
 }
 
 #[test]
@@ -107,8 +107,8 @@ fn azure_pip_name_and_azure_pip_name_ipv6() {
     assert_eq!(world.addresses("web"), ["20.9.9.9", "2001:db8::9"]);
     world.serve(service("plain", &[(PIP_NAME, "six")]).of(&[Family::V6]).tcp(81));
     assert_eq!(world.addresses("plain"), ["2001:db8::9"]);
-    assert_says(&world.refusal(service("a", &[(PIP_NAME, "six")])), "is not IPv4");
-    assert_says(&world.refusal(service("a", &[(PIP_NAME, "none")])), "no public IP none");
+    assert_says(&world.failure(service("a", &[(PIP_NAME, "six")])), "is not IPv4");
+    assert_says(&world.failure(service("a", &[(PIP_NAME, "none")])), "no public IP none");
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn azure_pip_prefix_id_and_azure_pip_prefix_id_ipv6() {
     let stamp = world.stamp("web");
     assert_eq!(world.names(IPS), [format!("k-{stamp}-four"), format!("k-{stamp}-six-IPv6")]);
     assert_eq!(world.all(IPS)[1].target("publicIPPrefix"), "six");
-    assert_says(&world.refusal(service("a", &[("azure-pip-prefix-id", "four")])), "is not the id");
+    assert_says(&world.failure(service("a", &[("azure-pip-prefix-id", "four")])), "is not the id");
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn azure_dns_label_name() {
     let mut world = served(&[(LABEL, "shop")]);
     assert_eq!(world.only(IPS)["tags"]["k8s-azure-dns-label-service"], "default/web");
     let sharer = service("api", &[(IPV4, &world.address("web")), (LABEL, "other")]).tcp(81);
-    assert_says(&world.refusal(sharer), "DNS label set by Service default/web");
+    assert_says(&world.failure(sharer), "DNS label set by Service default/web");
     world.change("web", |web| web.forget(LABEL));
     assert_eq!(label(&world), json!({ "domainNameLabel": "shop" }));
     world.change("web", |web| web.annotate(LABEL, ""));
@@ -209,7 +209,7 @@ fn azure_additional_public_ips() {
     assert_eq!(world.openings("20.8.8.9"), ["Allow Tcp 80 Internet"]);
     world.change("web", |web| web.annotate(key, "20.8.8.8"));
     assert!(world.openings("20.8.8.9").is_empty());
-    assert_says(&world.refusal(service("a", &[(key, "x")])), "is not an IP address");
+    assert_says(&world.failure(service("a", &[(key, "x")])), "is not an IP address");
 }
 
 #[test]
@@ -218,7 +218,7 @@ fn a_shared_address_outlives_its_creator() {
         let mut world = served(kind);
         let address = world.address("web");
         let pinned = [kind, &[(IPV4, &address)]].concat();
-        assert_says(&world.refusal(service("api", &pinned)), "Tcp port 80 of frontend");
+        assert_says(&world.failure(service("api", &pinned)), "Tcp port 80 of frontend");
         world.serve(service("api", &pinned).tcp(81));
         world.remove("web");
         assert_eq!(world.address("api"), address);

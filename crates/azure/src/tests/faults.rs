@@ -7,12 +7,10 @@ use serde_json::{Value, json};
 use super::{world::id, *};
 use crate::{
     arm::ResourceId,
-    cloud::Read,
     json::{Body, reference},
-    plan::{
-        orphans,
-        survey::{FRONTENDS, PROBES, RULES},
-    },
+    observed::Read,
+    orphans::orphans,
+    plan::survey::{FRONTENDS, PROBES, RULES},
     scope::{BALANCERS, PUBLIC_IPS, Scope},
     trace::trace,
 };
@@ -59,7 +57,7 @@ fn f1_leftovers_are_reported_and_stay() {
     let old = json!({ "name": format!("{}-TCP-80-Internet", world.stamp("web")), "properties": { "priority": 600 } });
     world.group().items_mut("securityRules").push(old);
     assert_eq!(world.converge().changes, []);
-    let found = orphans::find(&Scope::new(&world.settings, &world.cluster, &world.cloud)).unwrap();
+    let found = orphans(&Scope::new(&world.settings, &world.cluster, &world.cloud)).unwrap();
     let kinds: Vec<_> = found.iter().map(|orphan| orphan.kind).collect();
     assert_eq!(kinds, ["frontend", "rule", "probe", "public IP", "security rule"]);
     assert_says(&found[3].detail, "default/gone");
@@ -76,9 +74,9 @@ fn f5_the_finalizer_stays_until_the_public_ip_is_gone() {
     assert_says(world.pass().failure("web"), "cannot be deleted while something else uses it");
 
     world.balancer("k").unset("outboundRules");
-    let refusal = Error::new(ErrorKind::Invalid, "still attached")
+    let failure = Error::new(ErrorKind::Invalid, "still attached")
         .with_code("PublicIPAddressCannotBeDeleted");
-    world.hook = Some(Box::new(move |write, _| write.id.is_kind(IPS).then(|| refusal.clone())));
+    world.hook = Some(Box::new(move |write, _| write.id.is_kind(IPS).then(|| failure.clone())));
     assert_says(world.pass().failure("web"), "still attached");
     world.hook = None;
     world.converge();
@@ -204,7 +202,7 @@ fn f7_families_change_and_the_surviving_address_stays() {
 
 #[test]
 fn f9_an_ambiguous_internal_is_refused_or_keeps_its_frontend() {
-    assert_says(&World::new().refusal(service("new", &[(INTERNAL.0, "True")])), "must be exactly");
+    assert_says(&World::new().failure(service("new", &[(INTERNAL.0, "True")])), "must be exactly");
     for (kind, balancer) in [(&[][..], "k"), (&[INTERNAL], "k-internal")] {
         let mut world = served(kind);
         let pass = world.change("web", |web| web.annotate(INTERNAL.0, "True"));

@@ -13,7 +13,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug)]
-struct Step {
+struct Move {
     service: usize,
     edit: Edit,
     /// Whether the batch holds only this Service.
@@ -35,7 +35,7 @@ enum Edit {
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const CONFIGURATIONS: &str = "azure-load-balancer-configurations";
 
-fn step() -> impl Strategy<Value = Step> {
+fn any_move() -> impl Strategy<Value = Move> {
     let edits = vec![
         Edit::Remove,
         Edit::Toggle(INTERNAL.0, "true"),
@@ -54,7 +54,7 @@ fn step() -> impl Strategy<Value = Step> {
         Edit::Share,
     ];
     (0..NAMES.len(), prop::sample::select(edits), any::<bool>(), prop::option::of(0..5_usize))
-        .prop_map(|(service, edit, alone, killed_after)| Step {
+        .prop_map(|(service, edit, alone, killed_after)| Move {
             service,
             edit,
             alone,
@@ -62,8 +62,8 @@ fn step() -> impl Strategy<Value = Step> {
         })
 }
 
-fn apply(world: &mut World, step: &Step) {
-    let (name, port) = (NAMES[step.service], 100 * (step.service as u16 + 1));
+fn apply(world: &mut World, one: &Move) {
+    let (name, port) = (NAMES[one.service], 100 * (one.service as u16 + 1));
     let first = world.cluster.services.first().filter(|first| !first.ingress.is_empty());
     let shared = first.map(|first| world.address(first.name.name())).unwrap_or_default();
     if !world.cluster.services.iter().any(|service| service.name.name() == name) {
@@ -75,7 +75,7 @@ fn apply(world: &mut World, step: &Step) {
             true => service.forget(key),
             false => service.annotate(key, value),
         };
-    match step.edit {
+    match one.edit {
         Edit::Toggle(key, value) => toggle(key, value),
         Edit::Share => toggle(IPV4, &shared),
         Edit::Remove => service.intent = Intent::Remove,
@@ -123,7 +123,7 @@ proptest! {
     #[test]
     fn f5_any_history_converges_keeps_addresses_and_leaks_nothing(
         setting in 0..3,
-        steps in prop::collection::vec(step(), 1..14),
+        moves in prop::collection::vec(any_move(), 1..14),
     ) {
         let mut world = match setting {
             0 => World::new(),
@@ -132,12 +132,12 @@ proptest! {
         };
         world.add_public_ip("mine", "20.9.9.9");
         let mut settled = Vec::new();
-        for step in &steps {
-            let name = NAMES[step.service];
-            apply(&mut world, step);
-            settled.retain(|(own, _): &(String, _)| own != name || keeps_addresses(step.edit));
-            world.lifetime = step.killed_after;
-            world.batch(|own| !step.alone || own == name);
+        for one in &moves {
+            let name = NAMES[one.service];
+            apply(&mut world, one);
+            settled.retain(|(own, _): &(String, _)| own != name || keeps_addresses(one.edit));
+            world.lifetime = one.killed_after;
+            world.batch(|own| !one.alone || own == name);
             world.lifetime = None;
             // One Service may have had to wait for another.
             world.pass();

@@ -14,9 +14,9 @@ use crate::{
     arm::Condition,
     json::{Body, STATE},
     plan::survey::RULES,
-    rehearsal,
+    preview::rehearsal,
     scope::{BALANCERS, PUBLIC_IPS},
-    write::Verb,
+    step::Verb,
 };
 
 fn crowd(count: usize) -> World {
@@ -122,7 +122,7 @@ fn f2_limits_are_warned_of_and_checked_before_any_write() {
     assert_eq!(world.serve(service("web", &[]).on(&ports(200))).warnings, "");
     let pass = world.serve(service("api", &[INTERNAL]).on(&ports(100)));
     assert_says(&pass.warnings, "NearAzureLimit: there are 300 rules for each node");
-    assert_says(&world.refusal(service("more", &[])), "would make 301 rules for each node");
+    assert_says(&world.failure(service("more", &[])), "would make 301 rules for each node");
 }
 
 #[test]

@@ -49,9 +49,9 @@ fn azure_pls_create() {
 #[test]
 fn a_link_needs_what_azure_needs() {
     let mut world = World::of_interfaces();
-    assert_says(&world.refusal(service("a", &[CREATE])), "an internal Service, or floating IP off");
-    assert_says(&world.refusal(service("a", &[CREATE, INTERNAL]).of(&[Family::V6])), "needs IPv4");
-    assert_says(&World::new().refusal(service("a", &[CREATE, INTERNAL])), "nodeIPConfiguration");
+    assert_says(&world.failure(service("a", &[CREATE])), "an internal Service, or floating IP off");
+    assert_says(&world.failure(service("a", &[CREATE, INTERNAL]).of(&[Family::V6])), "needs IPv4");
+    assert_says(&World::new().failure(service("a", &[CREATE, INTERNAL])), "nodeIPConfiguration");
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn azure_pls_name() {
     let mut world = linked(&[("azure-pls-name", "door")]);
     assert_eq!(world.names(KIND), ["door"]);
     let rival = service("api", &[INTERNAL, CREATE, ("azure-pls-name", "door")]);
-    assert_says(&world.refusal(rival), "belongs to another frontend");
+    assert_says(&world.failure(rival), "belongs to another frontend");
     world.service("web").annotate("azure-pls-name", "gate");
     assert_says(&world.refusal_of("web"), "cannot be renamed");
 }
@@ -123,7 +123,7 @@ fn only_the_owner_configures_a_shared_link() {
     assert_eq!(world.serve(api.clone()).count(KIND), 0);
     world.remove("api");
     api.annotate("azure-pls-visibility", "*");
-    assert_says(&world.refusal(api), "only Service default/web may configure");
+    assert_says(&world.failure(api), "only Service default/web may configure");
 }
 
 #[test]

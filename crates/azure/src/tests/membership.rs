@@ -13,9 +13,9 @@ use super::{
 use crate::{
     arm::ResourceId,
     json::{Body, reference},
-    recent::Recent,
+    memory::Memory,
     scope::{BALANCERS, INTERFACES, MACHINES, SCALE_SETS},
-    write::Verb,
+    step::Verb,
 };
 
 const ALL: [&str; 3] = ["pool/0", "pool/1", "pool/2"];
@@ -251,34 +251,34 @@ fn a_scale_set_that_holds_on_to_the_balancer_is_detached() {
 
 #[test]
 fn a_deleted_node_leaves_its_pool_even_if_its_machine_stays() {
-    let (mut world, mut recent) = (World::of_interfaces(), Recent::default());
+    let (mut world, mut memory) = (World::of_interfaces(), Memory::default());
     world.serve(service("web", &[]));
-    recent.see(&world.cluster.clone().into());
+    memory.see(&world.cluster.clone().into());
     world.cluster.nodes.pop();
-    recent.see(&world.cluster.clone().into());
-    world.cluster = Cluster::clone(&recent.cluster());
+    memory.see(&world.cluster.clone().into());
+    world.cluster = Cluster::clone(&memory.cluster());
     world.converge();
     assert_eq!(world.members("k", "k"), ALL[..2]);
 
     for (succeeded, remembered) in [(false, 3), (true, 2)] {
-        recent.kept_up(recent.agenda(), succeeded, |_| true, Instant::now());
-        assert_eq!(recent.cluster().nodes.len(), remembered);
+        memory.kept_up(memory.agenda(), succeeded, |_| true, Instant::now());
+        assert_eq!(memory.cluster().nodes.len(), remembered);
     }
 }
 
 #[test]
 fn f11_a_wait_for_members_ends_once_they_were_tried_or_after_two_minutes() {
-    let (mut recent, now, pool) = (Recent::default(), Instant::now(), id(BALANCERS, "k"));
-    let earlier = recent.agenda();
-    recent.start_waiting([pool.clone()].into(), now);
-    recent.kept_up(earlier, true, |_| false, now);
-    assert!(recent.awaited(now).is_empty());
-    assert!(recent.awaited(now + Duration::from_secs(120)).contains(&pool));
-    recent.kept_up(recent.agenda(), false, |_| false, now);
-    assert!(recent.awaited(now).contains(&pool));
+    let (mut memory, now, pool) = (Memory::default(), Instant::now(), id(BALANCERS, "k"));
+    let earlier = memory.agenda();
+    memory.start_waiting([pool.clone()].into(), now);
+    memory.kept_up(earlier, true, |_| false, now);
+    assert!(memory.awaited(now).is_empty());
+    assert!(memory.awaited(now + Duration::from_secs(120)).contains(&pool));
+    memory.kept_up(memory.agenda(), false, |_| false, now);
+    assert!(memory.awaited(now).contains(&pool));
     // Once it has been filled, it is worth waiting for the next time.
-    recent.kept_up(recent.agenda(), true, |_| true, now);
-    assert!(recent.awaited(now).is_empty());
+    memory.kept_up(memory.agenda(), true, |_| true, now);
+    assert!(memory.awaited(now).is_empty());
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn azure_load_balancer_enable_high_availability_ports() {
     assert_eq!(world.column(PROBES, "port"), json!([30080]));
     assert!(world.children(PROBES)[0].name().ends_with("-UDP-53"));
     let sharer = service("api", &[INTERNAL, (IPV4, &world.address("web"))]).tcp(81);
-    assert_says(&world.refusal(sharer), "is taken by Service default/web");
+    assert_says(&world.failure(sharer), "is taken by Service default/web");
     assert_says(&world.serve(service("public", &[all])).warnings, "needs an internal Service");
 }
 
@@ -120,9 +120,9 @@ fn azure_load_balancer_health_probe_interval_and_num_of_probe() {
     let mut world = served(&[(&interval, "17"), (&count, "7")]);
     assert_eq!(world.column(PROBES, "intervalInSeconds"), json!([17]));
     assert_eq!(world.column(PROBES, "probeThreshold"), json!([7]));
-    assert_says(&world.refusal(service("a", &[(&interval, "20"), (&count, "6")])), "under 120");
-    assert_says(&world.refusal(service("a", &[(&interval, "4")])), &interval);
-    assert_says(&world.refusal(service("a", &[(&count, "1")])), &count);
+    assert_says(&world.failure(service("a", &[(&interval, "20"), (&count, "6")])), "under 120");
+    assert_says(&world.failure(service("a", &[(&interval, "4")])), &interval);
+    assert_says(&world.failure(service("a", &[(&count, "1")])), &count);
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn port_n_health_probe_port() {
         world.change("web", |web| web.annotate(key, text));
         assert_eq!(world.column(PROBES, "port"), json!([port]));
     }
-    assert_says(&world.refusal(service("a", &[(key, "nowhere")])), "is no port's name or number");
+    assert_says(&world.failure(service("a", &[(key, "nowhere")])), "is no port's name or number");
 }
 
 #[test]
@@ -206,7 +206,7 @@ fn the_shared_probe_lives_while_a_rule_uses_it() {
 fn affinity_and_sctp() {
     let mut world = World::new();
     assert_says(
-        &world.refusal(service("web", &[]).on(&[(Sctp, 9)])),
+        &world.failure(service("web", &[]).on(&[(Sctp, 9)])),
         "SCTP needs an internal Service",
     );
     world.serve(Service { affinity: true, ..service("web", &[INTERNAL]).on(&[(Sctp, 9)]) });
@@ -217,8 +217,8 @@ fn affinity_and_sctp() {
 #[test]
 fn ports_that_azure_cannot_serve_are_refused() {
     let mut world = World::new();
-    assert_says(&world.refusal(service("web", &[]).tcp(65535)), "no port above 65534");
-    assert_says(&world.refusal(service("web", &[]).tcp(40000)), "has no nodePort");
+    assert_says(&world.failure(service("web", &[]).tcp(65535)), "no port above 65534");
+    assert_says(&world.failure(service("web", &[]).tcp(40000)), "has no nodePort");
 }
 
 #[test]

@@ -176,7 +176,7 @@ fn f13_a_stray_destination_goes_with_the_next_write_unless_stock_may_own_it() {
 fn a_missing_group_stops_only_services_that_need_it() {
     let mut world = World::new();
     world.cloud.replace(&id(SECURITY_GROUPS, "nsg"), None);
-    assert_says(&world.refusal(service("web", &[])), "\"nsg\" (securityGroupName) does not exist");
+    assert_says(&world.failure(service("web", &[])), "\"nsg\" (securityGroupName) does not exist");
     world.serve(service("web", &[INTERNAL]));
 }
 

@@ -39,10 +39,10 @@ fn azure_load_balancer_mode() {
     assert_eq!(world.members("extra", "k"), ["extra/0"]);
     assert_eq!(world.members("k", "k"), ["pool/0", "pool/1", "pool/2"]);
     assert_says(
-        &world.refusal(service("d", &[(MODE, "__auto__")])),
+        &world.failure(service("d", &[(MODE, "__auto__")])),
         "maximumLoadBalancerRuleCount",
     );
-    assert_says(&world.refusal(service("d", &[(MODE, "none")])), "no node is in the VM set");
+    assert_says(&world.failure(service("d", &[(MODE, "none")])), "no node is in the VM set");
 
     let address = world.address("first");
     world.change("first", |first| first.annotate(MODE, "Extra"));
@@ -63,9 +63,9 @@ fn azure_load_balancer_configurations_moves_a_service_with_its_address() {
         );
     }
     let pinned = service("a", &[(CONFIGURATIONS, "b"), (PIP_NAME, "mine")]);
-    assert_says(&plain().refusal(pinned), "cannot be set together");
+    assert_says(&plain().failure(pinned), "cannot be set together");
     assert_says(
-        &plain().refusal(service("a", &[(CONFIGURATIONS, "c")])),
+        &plain().failure(service("a", &[(CONFIGURATIONS, "c")])),
         "no load balancer may take",
     );
 }
@@ -90,7 +90,7 @@ fn selectors_win_and_a_closed_balancer_keeps_what_it_has() {
         assert_eq!(["web", "api"].map(|name| world.balancer_of(name)), ["b", "k"]);
         world.settings.multiple_load_balancers[0].allow_service_placement = false;
         assert_says(
-            &world.refusal(service("late", &[])),
+            &world.failure(service("late", &[])),
             "k takes no new Service; b selects other",
         );
     }
@@ -178,7 +178,7 @@ fn f10_a_name_does_not_prove_a_pool_to_be_a_services() {
 fn several_balancers_need_one_named_as_the_cluster() {
     let mut world = plain();
     world.cluster.name = "other".into();
-    assert_says(&world.refusal(service("web", &[])), "needs an entry named as the cluster");
+    assert_says(&world.failure(service("web", &[])), "needs an entry named as the cluster");
 }
 
 #[test]

@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::world::{World, id};
 use crate::{
-    cloud::Read,
     json::{Body, array, leaf, strings},
     names,
+    observed::Read,
     plan::task::published,
     scope::{BALANCERS, PUBLIC_IPS, SECURITY_GROUPS},
 };

@@ -16,27 +16,27 @@ use serde_json::{Value, json};
 
 use crate::{
     arm::ResourceId,
-    cloud::{Cloud, Read},
-    config::{Config, Settings},
-    job::{Job, Services, Step, Upkeep},
     json::{Body, field},
+    memory::Memory,
+    observed::{Observed, Read},
     plan::{
-        Memory,
+        Lessons,
         survey::{FRONTENDS, address_of, family_of},
     },
-    recent::Recent,
-    rehearsal,
+    preview::rehearsal,
+    reconcile::{Job, Next, Services, Upkeep},
     scope::{NETWORKS, SCALE_SETS, SECURITY_GROUPS},
-    write::{Verb, Write},
+    settings::{Config, Settings},
+    step::{Step, Verb},
 };
 
 /// May change the cloud, and may refuse the write.
-pub type Hook = Box<dyn FnMut(&Write, &mut Cloud) -> Option<Error>>;
+pub type Hook = Box<dyn FnMut(&Step, &mut Observed) -> Option<Error>>;
 
 pub struct World {
     pub settings: Settings,
     pub cluster: Cluster,
-    pub cloud: Cloud,
+    pub cloud: Observed,
     pub hook: Option<Hook>,
     /// The process dies when this many more writes have landed.
     pub lifetime: Option<usize>,
@@ -44,13 +44,13 @@ pub struct World {
     pub awaited: Option<BTreeSet<ResourceId>>,
     pub checks_soundness: bool,
     addresses_given: u16,
-    recent: Recent,
+    memory: Memory,
 }
 
 #[derive(Default)]
 pub struct Pass {
     /// Those that landed, and those that were refused.
-    pub writes: Vec<Write>,
+    pub writes: Vec<Step>,
     pub refused: usize,
     pub changes: Vec<Change>,
     pub answers: BTreeMap<String, Outcome>,
@@ -83,7 +83,7 @@ impl World {
             awaited,
             checks_soundness: true,
             addresses_given,
-            recent: Recent::default(),
+            memory: Memory::default(),
         };
         world.cloud.record(Read::Zones("west".into()), Ok(vec!["1".into(), "2".into()]));
         world.put(&id(SECURITY_GROUPS, "nsg"), json!({ "location": "west" }));
@@ -171,7 +171,7 @@ impl World {
 
     /// Adds a Service, expects it to be refused without a write, and takes it away again.
     #[track_caller]
-    pub fn refusal(&mut self, service: Service) -> String {
+    pub fn failure(&mut self, service: Service) -> String {
         let name = service.name.name().to_owned();
         self.add(service);
         let message = self.refusal_of(&name);
@@ -220,9 +220,10 @@ impl World {
         let (cluster, permit) = (Arc::new(self.cluster.clone()), Permit::new(|| Ok(())));
         let (batch, mut pass) = (Batch { services, cluster, permit, reporter }, Pass::default());
         let answer = |service: &Service, outcome| batch.reporter.answer(service, outcome);
-        let memory = Memory { awaited: self.awaited.clone(), ..self.recent.memory(Instant::now()) };
-        self.drive(&mut Services::new(&settings, &batch, memory, &answer), &mut pass);
-        self.recent.read(&settings, &self.cloud);
+        let lessons =
+            Lessons { awaited: self.awaited.clone(), ..self.memory.lessons(Instant::now()) };
+        self.drive(&mut Services::new(&settings, &batch, lessons, &answer), &mut pass);
+        self.memory.read(&settings, &self.cloud);
         std::iter::from_fn(|| reports.try_recv().ok())
             .for_each(|report| self.hear(report, &mut pass));
         assert!(self.lifetime == Some(0) || pass.answers.len() == batch.services.len());
@@ -237,10 +238,10 @@ impl World {
             // The job gets a copy, as it would from reading Azure.
             let mut seen = self.cloud.clone();
             match job.next(&mut seen) {
-                Step::Read(reads) => {
+                Next::Read(reads) => {
                     reads.into_iter().for_each(|read| self.cloud.record(read, Ok(vec![])))
                 }
-                Step::Write(writes) => {
+                Next::Apply(writes) => {
                     for write in writes {
                         if self.lifetime != Some(0) {
                             job.announce(&write);
@@ -251,14 +252,14 @@ impl World {
                         }
                     }
                 }
-                Step::Pause => {}
-                Step::Done => return,
+                Next::Pause => {}
+                Next::Done => return,
             }
         }
         panic!("the job does not end");
     }
 
-    fn send(&mut self, write: &Write) -> Result<(), Error> {
+    fn send(&mut self, write: &Step) -> Result<(), Error> {
         self.hook.as_mut().and_then(|hook| hook(write, &mut self.cloud)).map_or(Ok(()), Err)?;
         let mut write = write.clone();
         if let Verb::Put(body) = &mut write.verb {
@@ -337,7 +338,7 @@ impl World {
 impl Pass {
     /// Such as `PUT loadBalancers`, with repeats in a row left out.
     pub fn order(&self) -> Vec<String> {
-        let verb = |write: &Write| match write.verb {
+        let verb = |write: &Step| match write.verb {
             Verb::Delete => "DELETE",
             Verb::Migrate(_) => "POST",
             _ => "PUT",

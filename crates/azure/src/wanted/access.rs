@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use kubelane_model::{Family, Protocol};
 
 use super::{Annotations, NO_FLOATING_IP, annotations::quoted};
-use crate::{names, verdict::Refusal};
+use crate::{failure::Failure, names};
 
 pub struct Access {
     /// Each gets a rule of its own.
@@ -69,10 +69,10 @@ impl Access {
         access
     }
 
-    pub fn check(&self, notes: &Annotations) -> Result<(), Refusal> {
+    pub fn check(&self, notes: &Annotations) -> Result<(), Failure> {
         let in_spec = !notes.service.source_ranges.is_empty();
         if in_spec && annotated(notes).any(|text| range(text).is_some()) {
-            return Err(Refusal::invalid(format!(
+            return Err(Failure::invalid(format!(
                 "spec.loadBalancerSourceRanges cannot be set together with the annotation {} or \
                  {}; keep one",
                 RANGES[0], RANGES[1]

@@ -5,9 +5,9 @@ use std::{cell::RefCell, ops::RangeInclusive};
 use kubelane_controller::Service;
 
 use crate::{
+    failure::{Failure, Warning},
     json::same,
     names,
-    verdict::{Refusal, Warning},
 };
 
 pub struct Annotations<'a> {
@@ -46,7 +46,7 @@ impl<'a> Annotations<'a> {
         same(text, "true")
     }
 
-    pub fn number(&self, key: &str, range: RangeInclusive<u16>) -> Result<Option<u16>, Refusal> {
+    pub fn number(&self, key: &str, range: RangeInclusive<u16>) -> Result<Option<u16>, Failure> {
         let Some(text) = self.text(key) else { return Ok(None) };
         let why = format!("is not a whole number from {} to {}", range.start(), range.end());
         let number = text.parse().ok().filter(|number| range.contains(number));
@@ -54,12 +54,12 @@ impl<'a> Annotations<'a> {
     }
 
     /// The name of a network resource.
-    pub fn name(&self, key: &str) -> Result<Option<&'a str>, Refusal> {
+    pub fn name(&self, key: &str) -> Result<Option<&'a str>, Failure> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         self.checked(key, names::LONGEST, allowed, "is not a valid name of an Azure resource")
     }
 
-    pub fn group(&self, key: &str) -> Result<Option<&'a str>, Refusal> {
+    pub fn group(&self, key: &str) -> Result<Option<&'a str>, Failure> {
         let allowed = |c: char| c.is_alphanumeric() || "._-()".contains(c);
         self.checked(key, 90, allowed, "is not a valid name of a resource group")
     }
@@ -88,15 +88,15 @@ impl<'a> Annotations<'a> {
         longest: usize,
         allowed: impl Fn(char) -> bool,
         why: &str,
-    ) -> Result<Option<&'a str>, Refusal> {
+    ) -> Result<Option<&'a str>, Failure> {
         let Some(text) = self.text(key) else { return Ok(None) };
         let valid = text.chars().count() <= longest && text.chars().all(allowed);
         if valid && !text.ends_with('.') { Ok(Some(text)) } else { Err(invalid(key, text, why)) }
     }
 }
 
-pub fn invalid(key: &str, text: &str, why: &str) -> Refusal {
-    Refusal::invalid(format!("annotation {PREFIX}{key}: {} {why}", quoted(text)))
+pub fn invalid(key: &str, text: &str, why: &str) -> Failure {
+    Failure::invalid(format!("annotation {PREFIX}{key}: {} {why}", quoted(text)))
 }
 
 /// A user's text, short and with control characters escaped.

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use kubelane_model::Family;
 
 use super::{Annotations, LINK_GROUP, NO_FLOATING_IP, annotations::invalid};
-use crate::{scope::Scope, verdict::Refusal};
+use crate::{failure::Failure, scope::Scope};
 
 pub struct Link {
     pub name: Option<String>,
@@ -28,7 +28,7 @@ impl Link {
         notes: &Annotations,
         internal: bool,
         subnet: Option<&str>,
-    ) -> Result<Option<Self>, Refusal> {
+    ) -> Result<Option<Self>, Failure> {
         if !notes.flag(CREATE) {
             notes.ignore(&SETTINGS, "azure-pls-create is not true");
             return Ok(None);

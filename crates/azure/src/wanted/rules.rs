@@ -4,7 +4,7 @@ use kubelane_controller::{Port, Service};
 use kubelane_model::{Family, Protocol};
 
 use super::{Annotations, NO_FLOATING_IP, annotations::invalid};
-use crate::{config::ProbeMode, json::same, names, scope::Scope, verdict::Refusal};
+use crate::{failure::Failure, json::same, names, scope::Scope, settings::ProbeMode};
 
 pub struct Rule {
     pub name: String,
@@ -38,7 +38,7 @@ pub struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    pub fn rules(&self, family: Family) -> Result<Vec<Rule>, Refusal> {
+    pub fn rules(&self, family: Family) -> Result<Vec<Rule>, Failure> {
         let (notes, standard) = (self.notes, self.scope.is_standard());
         let idle_minutes = notes.number(IDLE_TIMEOUT, 4..=100)?.unwrap_or(4);
         let tcp_reset = standard.then_some(!notes.flag(NO_TCP_RESET));
@@ -81,7 +81,7 @@ impl Planner<'_> {
         floating: bool,
         tcp_reset: Option<bool>,
         idle_minutes: u16,
-    ) -> Result<Vec<Rule>, Refusal> {
+    ) -> Result<Vec<Rule>, Failure> {
         let ports = &self.notes.service.ports;
         let Some(first) = ports.first() else { return Ok(Vec::new()) };
         let name = self.name(first.protocol, first.port, family);
@@ -106,8 +106,8 @@ impl Planner<'_> {
         }])
     }
 
-    fn protocol(&self, port: &Port) -> Result<&'static str, Refusal> {
-        let refuse = |why| Err(Refusal::invalid(format!("port {}: {why}", port.port)));
+    fn protocol(&self, port: &Port) -> Result<&'static str, Failure> {
+        let refuse = |why| Err(Failure::invalid(format!("port {}: {why}", port.port)));
         match port.protocol {
             _ if port.port == u16::MAX => refuse("Azure serves no port above 65534"),
             Protocol::Tcp => Ok("Tcp"),
@@ -117,7 +117,7 @@ impl Planner<'_> {
         }
     }
 
-    fn probe(&self, port: &Port, name: &str, family: Family) -> Result<Option<Probe>, Refusal> {
+    fn probe(&self, port: &Port, name: &str, family: Family) -> Result<Option<Probe>, Failure> {
         if let Some(shared) = self.shared_probe() {
             return Ok(Some(shared));
         }
@@ -141,7 +141,7 @@ impl Planner<'_> {
         })
     }
 
-    fn local_probe(&self, family: Family) -> Result<Option<Probe>, Refusal> {
+    fn local_probe(&self, family: Family) -> Result<Option<Probe>, Failure> {
         let service = self.notes.service;
         let port = service.health_check_node_port.filter(|_| service.local && !self.proxied);
         let Some(port) = port else { return Ok(None) };
@@ -150,7 +150,7 @@ impl Planner<'_> {
         Ok(Some(Probe { name, protocol: "Http", port, path, interval, threshold }))
     }
 
-    fn own_probe(&self, port: &Port, name: &str) -> Result<Probe, Refusal> {
+    fn own_probe(&self, port: &Port, name: &str) -> Result<Probe, Failure> {
         let notes = self.notes;
         let for_port = notes.text(&port_key(port.port, "protocol"));
         let app_protocol = port.app_protocol.as_deref().filter(|_| for_port.is_none());
@@ -180,7 +180,7 @@ impl Planner<'_> {
         Ok(Probe { name, protocol, port, path, interval, threshold })
     }
 
-    fn probed_port(&self, port: &Port) -> Result<u16, Refusal> {
+    fn probed_port(&self, port: &Port) -> Result<u16, Failure> {
         let key = port_key(port.port, "port");
         let Some(text) = self.notes.text(&key) else { return node_port(port) };
         let number = text.parse().ok().filter(|number| *number > 0);
@@ -191,7 +191,7 @@ impl Planner<'_> {
         }
     }
 
-    fn timing(&self, port: u16) -> Result<(u16, u16), Refusal> {
+    fn timing(&self, port: u16) -> Result<(u16, u16), Failure> {
         let key = self.key(port, "interval");
         let interval = self.notes.number(&key, 5..=59)?.unwrap_or(5);
         let threshold = self.notes.number(&self.key(port, "num-of-probe"), 2..=23)?.unwrap_or(2);
@@ -229,9 +229,9 @@ fn port_key(port: u16, setting: &str) -> String {
     format!("port_{port}_health-probe_{setting}")
 }
 
-fn node_port(port: &Port) -> Result<u16, Refusal> {
+fn node_port(port: &Port) -> Result<u16, Failure> {
     port.node_port.ok_or_else(|| {
-        Refusal::invalid(format!(
+        Failure::invalid(format!(
             "port {} has no nodePort for Azure to probe or deliver to; set \
              spec.allocateLoadBalancerNodePorts",
             port.port

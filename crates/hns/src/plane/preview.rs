@@ -8,13 +8,13 @@ use std::{
 
 use kubelane_model::{Family, Frontend, Name, ServiceRoutes, Update};
 
-use super::{Plane, READ};
+use super::{DataPlane, READ};
 use crate::{
     Api, Balancer, Error, Finding, Guid, Kind, Role, Settings, Step, Version, Way,
     client::Client,
     document,
-    held::Held,
     object::Network,
+    observed::Observed,
     plan::{Host, Intent, Scope},
     wanted::Wanted,
 };
@@ -34,13 +34,13 @@ pub struct Effect {
     pub interrupts: bool,
 }
 
-impl<A: Api> Plane<A> {
+impl<A: Api> DataPlane<A> {
     /// Reads everything, and tells what the first sync would do if HNS took every write.
     pub fn preview(&mut self, now: Instant) -> Result<Preview, Error> {
         // The second read sets aside an object that failed the first.
         let plan = self.plan(now).or_else(|_| self.plan(now))?;
         let findings = plan.findings().into_iter().cloned().collect();
-        let held = self.held.as_ref().expect(READ);
+        let observed = self.observed.as_ref().expect(READ);
         let deleted = plan.steps.iter().filter_map(|step| match step {
             Step::DeleteBalancer { id, .. } => Some(*id),
             _ => None,
@@ -49,7 +49,7 @@ impl<A: Api> Plane<A> {
         let effect = |step: Step| {
             let (service, old, interrupts) = match &step {
                 Step::WriteEndpoint { ip, old, .. } => {
-                    let used = old.iter().any(|id| held.users(*id).next().is_some());
+                    let used = old.iter().any(|id| observed.users(*id).next().is_some());
                     (self.sole_user(*ip), None, used)
                 }
                 Step::DeleteEndpoint { ip, .. } => (self.sole_user(*ip), None, false),
@@ -60,11 +60,16 @@ impl<A: Api> Plane<A> {
                 },
                 Step::DeleteBalancer { id, frontend, .. } => {
                     let owner = self.wanted.demand(*frontend).map(|d| d.service.name.clone());
-                    let last = held.balancers_at(*frontend).all(|id| deleted.contains(&id));
+                    let last = observed.balancers_at(*frontend).all(|id| deleted.contains(&id));
                     (owner.or_else(|| self.sole_user(frontend.ip)), Some(*id), last)
                 }
             };
-            Effect { step, service, before: old.and_then(|id| by_address(held, id)), interrupts }
+            Effect {
+                step,
+                service,
+                before: old.and_then(|id| by_address(observed, id)),
+                interrupts,
+            }
         };
         Ok(Preview { effects: plan.steps.into_iter().map(effect).collect(), findings })
     }
@@ -139,10 +144,10 @@ fn wanted_pairings(version: Version, service: &ServiceRoutes) -> BTreeMap<Fronte
     scope.frontends.into_iter().map(pairing).collect()
 }
 
-fn by_address(held: &Held, id: Guid) -> Option<Balancer> {
-    let listed = held.balancer(id);
+fn by_address(observed: &Observed, id: Guid) -> Option<Balancer> {
+    let listed = observed.balancer(id);
     let shape = listed.shape?;
-    let endpoints = listed.backends.iter().filter_map(|id| held.endpoints().get(id));
+    let endpoints = listed.backends.iter().filter_map(|id| observed.endpoints().get(id));
     let ips = endpoints.flat_map(|endpoint| &endpoint.value().ips).copied();
     Some(Balancer {
         shape,

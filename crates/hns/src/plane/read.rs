@@ -4,7 +4,7 @@ use std::{mem, time::Instant};
 
 use kubelane_model::Family;
 
-use super::{Plane, READ};
+use super::{DataPlane, READ};
 use crate::{
     Api, Error, Issue,
     audit::{Audit, Progress},
@@ -13,16 +13,20 @@ use crate::{
     pace::Pace,
 };
 
-impl<A: Api> Plane<A> {
+impl<A: Api> DataPlane<A> {
     pub(super) fn observe(&mut self, clock: &impl Fn() -> Instant) -> Result<(), Error> {
         let mut network = observe::network(&self.client, &self.settings.network)?;
         if network.overlay && self.settings.source_vip.is_none() {
             return Err(Error::NoSourceVip(self.settings.network.clone()));
         }
-        if self.held.take_if(|held| held.network.id != network.id).is_some() {
+        if self.observed.take_if(|observed| observed.network.id != network.id).is_some() {
             (self.pace, self.stale) = (Pace::default(), true);
         }
-        self.grace.extend(&mut network, self.held.as_ref().map(|held| &held.network), clock());
+        self.grace.extend(
+            &mut network,
+            self.observed.as_ref().map(|observed| &observed.network),
+            clock(),
+        );
         let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= clock());
         if !self.stale && is_due(self.audit_at) {
             self.advance_audit(clock)?;
@@ -36,16 +40,16 @@ impl<A: Api> Plane<A> {
         if is_due(self.stale_at) {
             return self.read(network);
         }
-        let held = self.held.as_mut().expect(READ);
-        if mem::replace(&mut held.network, network) != held.network {
+        let observed = self.observed.as_mut().expect(READ);
+        if mem::replace(&mut observed.network, network) != observed.network {
             self.reconsider_all();
         }
         if self.stirred || self.has_work(clock()) || self.awaits_endpoints() {
-            let held = self.held.as_mut().expect(READ);
-            let unreadable: Vec<_> = held.unreadable.keys().copied().collect();
-            let changed = self.reader.endpoints(&self.client, held)?;
+            let observed = self.observed.as_mut().expect(READ);
+            let unreadable: Vec<_> = observed.unreadable.keys().copied().collect();
+            let changed = self.reader.endpoints(&self.client, observed)?;
             let name = &self.settings.health_endpoint;
-            if !held.unreadable.keys().eq(&unreadable)
+            if !observed.unreadable.keys().eq(&unreadable)
                 || name.is_some() && changed.iter().any(|endpoint| endpoint.name == *name)
             {
                 self.reconsider_all();
@@ -57,16 +61,16 @@ impl<A: Api> Plane<A> {
     }
 
     fn advance_audit(&mut self, clock: &impl Fn() -> Instant) -> Result<(), Error> {
-        let held = self.held.as_ref().expect(READ);
-        match self.audit.advance(&self.client, held)? {
+        let observed = self.observed.as_ref().expect(READ);
+        match self.audit.advance(&self.client, observed)? {
             Progress::Unfinished => {}
             Progress::Clean => {
                 // Only fresh lists tell whether another network is still there.
                 let foreign = self.has_issue(|issue| matches!(issue, Issue::ForeignBalancer(_)));
-                if foreign || !held.unreadable.is_empty() {
+                if foreign || !observed.unreadable.is_empty() {
                     self.stale_at = Some(clock());
                 }
-                self.find_adapter(held.network.overlay)?;
+                self.find_adapter(observed.network.overlay)?;
                 self.end_audit(clock());
             }
             Progress::Drifted => self.stale = true,
@@ -77,12 +81,13 @@ impl<A: Api> Plane<A> {
     /// Lists everything. Unless all is stale, it reads only what is new or doubted.
     fn read(&mut self, network: Network) -> Result<(), Error> {
         let trusted = |id| !self.stale && !self.doubted.contains(&id);
-        let held = self.reader.everything(&self.client, network, self.held.as_ref(), &trusted)?;
-        if let Some(old) = &self.held {
+        let observed =
+            self.reader.everything(&self.client, network, self.observed.as_ref(), &trusted)?;
+        if let Some(old) = &self.observed {
             let mut ours = old.balancers().iter().filter(|(id, _)| !old.is_foreign(**id));
-            self.report.drifted |= ours.any(|(id, old)| held.balancers().get(id) != Some(old));
+            self.report.drifted |= ours.any(|(id, old)| observed.balancers().get(id) != Some(old));
         }
-        self.held = Some(held);
+        self.observed = Some(observed);
         (self.stale, self.stale_at, self.stirred) = (false, None, false);
         self.doubted.clear();
         self.reconsider_all();
@@ -110,14 +115,14 @@ impl<A: Api> Plane<A> {
     }
 
     fn reconsider_all(&mut self) {
-        let held = self.held.as_ref().expect(READ);
+        let observed = self.observed.as_ref().expect(READ);
         let name = self.settings.health_endpoint.as_deref();
-        let root = name.and_then(|name| held.endpoint_named(name));
+        let root = name.and_then(|name| observed.endpoint_named(name));
         self.host.health_ips = root.map(|endpoint| endpoint.ips.clone()).unwrap_or_default();
-        self.dirty.add(held.everything());
+        self.dirty.add(observed.everything());
         self.dirty.add(self.wanted.everything());
         self.dirty.addresses.extend(self.settings.source_vip);
-        self.quirks.unmodifiable.retain(|id| held.balancers().contains_key(id));
+        self.quirks.unmodifiable.retain(|id| observed.balancers().contains_key(id));
         self.quirks.affinity_refused.retain(|frontend| self.wanted.demand(*frontend).is_some());
     }
 

@@ -2,15 +2,17 @@
 
 use std::{collections::BTreeSet, mem, time::Instant};
 
-use super::{Failure, Plane, READ};
+use kubelane_model::Action;
+
+use super::{DataPlane, Failure, READ};
 use crate::{
-    Api, CallError, Code, Error, Finding, Step, Verb, Way,
-    execute::{self, Outcome},
+    Api, CallError, Code, Error, Finding, Step, Way,
+    apply::{self, Outcome},
     observe,
     plan::{Place, Scope},
 };
 
-impl<A: Api> Plane<A> {
+impl<A: Api> DataPlane<A> {
     /// Each pass leaves less to do: a step succeeds, or backs off, or teaches us a quirk.
     pub(super) fn converge(&mut self, clock: &impl Fn() -> Instant) -> Result<(), Error> {
         // One moment for all passes, so that no step has a second turn.
@@ -19,14 +21,14 @@ impl<A: Api> Plane<A> {
             return Ok(());
         }
         self.dirty.add(mem::take(&mut self.waiting));
-        self.dirty.widen(&self.wanted, self.held.as_ref().expect(READ));
+        self.dirty.widen(&self.wanted, self.observed.as_ref().expect(READ));
         let mut plan = self.planner(now).plan(&self.dirty);
         let mut budget = BUDGET;
         for _ in 0..MAX_PASSES {
             if plan.steps.is_empty() {
                 break;
             }
-            self.execute(plan.steps, &mut budget, clock)?;
+            self.apply(plan.steps, &mut budget, clock)?;
             if budget == 0 {
                 self.behind = true;
                 return Ok(());
@@ -44,7 +46,7 @@ impl<A: Api> Plane<A> {
         Ok(())
     }
 
-    fn execute(
+    fn apply(
         &mut self,
         steps: Vec<Step>,
         budget: &mut usize,
@@ -53,7 +55,7 @@ impl<A: Api> Plane<A> {
         for step in steps.into_iter().take(*budget) {
             self.client.proceed()?;
             *budget -= 1;
-            match execute::take(&self.client, self.held.as_mut().expect(READ), &step) {
+            match apply::take(&self.client, self.observed.as_mut().expect(READ), &step) {
                 Ok(Outcome::Done) => {
                     if let Step::WriteBalancer { way: Way::Replace(_), new, .. } = &step {
                         let until = clock() + self.settings.replace_period;
@@ -81,7 +83,7 @@ impl<A: Api> Plane<A> {
     fn absorb(
         &mut self,
         step: &Step,
-        verb: Verb,
+        verb: Action,
         error: CallError,
         now: Instant,
     ) -> Result<bool, CallError> {
@@ -93,19 +95,19 @@ impl<A: Api> Plane<A> {
         {
             self.report.failures.push(Failure { verb, family: at.family(), role: *role, code });
         }
-        if observe::is_outage(&self.client, &self.held.as_ref().expect(READ).network, code) {
+        if observe::is_outage(&self.client, &self.observed.as_ref().expect(READ).network, code) {
             return Err(error);
         }
         let is_retry = self.pace.has_failed(step.subject());
         let mut holds = true;
         match step {
-            _ if code == Code::NOT_IMPLEMENTED && verb == Verb::Update => {
+            _ if code == Code::NOT_IMPLEMENTED && verb == Action::Update => {
                 self.give_up_modify();
                 return Ok(false);
             }
             Step::WriteBalancer { new, .. }
                 if code == Code::BAD_JSON
-                    && verb == Verb::Create
+                    && verb == Action::Create
                     && new.shape.distribution != 0 =>
             {
                 self.quirks.affinity_refused.insert(new.shape.frontend);
@@ -120,7 +122,7 @@ impl<A: Api> Plane<A> {
                 }
             }
             Step::WriteBalancer { way: Way::Replace(_), .. }
-                if verb == Verb::Create && !is_retry =>
+                if verb == Action::Create && !is_retry =>
             {
                 holds = !self.pace.replacement_refused(now);
             }

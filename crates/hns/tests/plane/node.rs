@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kubelane_hns::{Error, Failure, Mac, Plane, Settings};
+use kubelane_hns::{DataPlane, Error, Failure, Mac, Settings};
 use kubelane_model::{
     Change, Endpoint, Event, Policy, Protocol, Service, Tracker,
     samples::{self, ip, ready, slice},
@@ -25,7 +25,7 @@ pub struct Node {
     pub mac: Mac,
     pub distort: fn(String) -> String,
     /// None until the first sync, so that a test can change the fields above.
-    pub plane: Option<Plane<Adapter>>,
+    pub plane: Option<DataPlane<Adapter>>,
     pub tracker: Tracker,
     pub now: Instant,
     /// Every warning so far, after its Service's name.
@@ -116,10 +116,10 @@ impl Node {
     }
 
     /// Hands over what has changed, as the proxy does.
-    pub fn deliver(&mut self) -> Result<&mut Plane<Adapter>, Error> {
+    pub fn deliver(&mut self) -> Result<&mut DataPlane<Adapter>, Error> {
         let fresh = self.plane.is_none();
         if fresh {
-            let plane = Plane::open(self.adapter(), self.settings.clone())?;
+            let plane = DataPlane::open(self.adapter(), self.settings.clone())?;
             self.tracker.set_abilities(plane.version().abilities());
             self.plane = Some(plane);
         }

@@ -6,18 +6,15 @@ use kubelane_controller::Harm;
 use kubelane_model::Family;
 use serde_json::{Value, json};
 
-use super::{
-    Body, FLOATING_IP, Plan, Ref, Write, balancer::Handle, ensure::Planner, reason, remove, site,
-};
+use super::{FLOATING_IP, Plan, balancer::Handle, ensure::Planner, reason, remove, site};
 use crate::{
-    annotations::RELEASE,
     failure::{Failure, refuse},
-    job::published,
     names,
-    placement::FloatingSubnet,
     resources::FloatingIp,
+    scope::published,
     session::Resource,
-    wanted::Exposure,
+    step::{Body, Ref, Write},
+    wanted::{Exposure, annotations::RELEASE, placement::FloatingSubnet},
 };
 
 /// What happens on the VIP port.
@@ -44,7 +41,7 @@ impl FloatingIp {
 
 impl<'a> Planner<'a> {
     pub fn keeps_floating(&self) -> bool {
-        site::keeps_floating(self.job, self.wanted, self.seen)
+        site::keeps_floating(self.scope, self.wanted, self.observed)
     }
 
     pub fn choose_shift(&self, plan: &mut Plan) -> Result<Shift<'a>, Failure> {
@@ -85,7 +82,7 @@ impl<'a> Planner<'a> {
         };
         if let (Some(address), Some(tree)) = (held, self.tree)
             && !matches!(shift, Shift::Stay)
-            && self.job.is_shared(tree)
+            && self.scope.is_shared(tree)
         {
             refuse!("floating IP {address} stays, since other Services share the load balancer");
         }
@@ -101,7 +98,8 @@ impl<'a> Planner<'a> {
         let address = match shift {
             Shift::Stay => old.map(known),
             Shift::Drop => {
-                if let Some(old) = old.filter(|old| !remove::release(plan, self.job, old, owner)) {
+                if let Some(old) = old.filter(|old| !remove::release(plan, self.scope, old, owner))
+                {
                     detach(plan, old);
                 }
                 None
@@ -123,9 +121,9 @@ impl<'a> Planner<'a> {
             }
         };
         // A swap that was cut short, or a vanished balancer, left the published one detached.
-        let stray = self.seen.loose.published.as_ref().filter(|_| self.is_owner());
+        let stray = self.observed.loose.published.as_ref().filter(|_| self.is_owner());
         if let Some(stray) = stray.filter(|f| f.port_id.is_none() && reused != Some(&f.id)) {
-            remove::release(plan, self.job, stray, owner);
+            remove::release(plan, self.scope, stray, owner);
         }
         address
     }
@@ -140,8 +138,8 @@ impl<'a> Planner<'a> {
 
     /// The published floating IP, if it is free and still wanted.
     fn detached(&self) -> Option<&'a FloatingIp> {
-        let floating = self.seen.loose.published.as_ref().filter(|f| f.port_id.is_none())?;
-        self.job.promised().contains(&floating.floating_ip_address?).then_some(floating)
+        let floating = self.observed.loose.published.as_ref().filter(|f| f.port_id.is_none())?;
+        self.scope.promised().contains(&floating.floating_ip_address?).then_some(floating)
     }
 
     fn displaces(&self, new: &FloatingIp) -> bool {
@@ -155,10 +153,10 @@ impl<'a> Planner<'a> {
     /// With no `loadBalancerIP`, the address is the one that was published.
     fn keep_promise(&self, plan: &mut Plan, held: Option<IpAddr>) -> Result<Shift<'a>, Failure> {
         let missing = |a: &IpAddr| a.is_ipv4() && held != Some(*a) && !self.site.holds(*a);
-        let Some(address) = self.job.promised().into_iter().find(missing) else {
+        let Some(address) = self.scope.promised().into_iter().find(missing) else {
             return if held.is_some() { Ok(Shift::Stay) } else { self.source(plan, None) };
         };
-        let fate = match (&self.seen.loose.published, held) {
+        let fate = match (&self.observed.loose.published, held) {
             (Some(floating), None) if floating.port_id.is_none() => {
                 return Ok(Shift::Attach(floating));
             }
@@ -172,19 +170,20 @@ impl<'a> Planner<'a> {
     }
 
     fn obtain(&self, plan: &mut Plan, address: IpAddr) -> Result<Shift<'a>, Failure> {
-        let Some(floating) = &self.seen.loose.requested else {
+        let Some(floating) = &self.observed.loose.requested else {
             return self.source(plan, Some(address));
         };
-        let discarded = |port| self.seen.discarded.iter().any(|t| t.balancer.vip_port_id == port);
+        let discarded =
+            |port| self.observed.discarded.iter().any(|t| t.balancer.vip_port_id == port);
         if let Some(port) = floating.port_id.as_deref().filter(|port| !discarded(*port)) {
             refuse!("floating IP {address} (spec.loadBalancerIP) is in use on port {port}");
         }
-        if let Some(other) = self.job.others().find(|other| published(other).contains(&address))
-            && !published(self.job.service).contains(&address)
+        if let Some(other) = self.scope.others().find(|other| published(other).contains(&address))
+            && !published(self.scope.service).contains(&address)
         {
             refuse!("floating IP {address} (spec.loadBalancerIP) is published by {}", other.name);
         }
-        if let Some(tried) = &self.job.recollection.unattachable
+        if let Some(tried) = &self.scope.recollection.unattachable
             && (&tried.id, tried.revision) == (&floating.id, floating.revision_number)
             && self.displaces(floating)
         {
@@ -194,7 +193,7 @@ impl<'a> Planner<'a> {
     }
 
     fn source(&self, plan: &mut Plan, address: Option<IpAddr>) -> Result<Shift<'a>, Failure> {
-        let Some(network) = self.seen.floating_network.as_deref() else {
+        let Some(network) = self.observed.floating_network.as_deref() else {
             if let Some(address) = address {
                 refuse!("floating IP {address} does not exist, and there is no external network");
             }
@@ -203,13 +202,13 @@ impl<'a> Planner<'a> {
             return Ok(Shift::Stay);
         };
         let subnets = match &self.wanted.networks.floating_subnet {
-            FloatingSubnet::Id(id) => match self.seen.subnets.get(id) {
+            FloatingSubnet::Id(id) => match self.observed.subnets.get(id) {
                 Some(subnet) if subnet.network_id == network => vec![id.clone()],
                 Some(_) => refuse!("subnet {id} (floating-subnet-id) is not in network {network}"),
                 None => refuse!("subnet {id} (floating-subnet-id) does not exist"),
             },
             FloatingSubnet::Matching(matcher) if address.is_none() => {
-                let all = self.seen.floating_subnets.iter();
+                let all = self.observed.floating_subnets.iter();
                 let matching =
                     all.filter(|subnet| subnet.is(Family::V4) && matcher.matches(subnet));
                 let ids: Vec<_> = matching.map(|subnet| subnet.id.clone()).collect();
@@ -233,14 +232,14 @@ impl<'a> Planner<'a> {
         address: Option<IpAddr>,
         balancer: &Handle,
     ) -> Ref {
-        let job = self.job;
-        let description = names::floating_description(&job.cluster.name, &job.service.name);
+        let scope = self.scope;
+        let description = names::floating_description(&scope.cluster.name, &scope.service.name);
         let mut fields = json!({ "floating_network_id": network, "description": description });
         if let Some(address) = address {
             fields["floating_ip_address"] = json!(address);
         }
-        let name = address.map_or_else(|| format!("for {}", job.name), |a| a.to_string());
-        let harm = (!job.service.ingress.is_empty()).then_some(Harm::ChangesAddress);
+        let name = address.map_or_else(|| format!("for {}", scope.name), |a| a.to_string());
+        let harm = (!scope.service.ingress.is_empty()).then_some(Harm::ChangesAddress);
         // Attached from the start, it cannot get lost. A swap must know first that it can be had.
         let body = match self.attached() {
             Some(_) => Body::new(fields),
@@ -264,7 +263,7 @@ impl<'a> Planner<'a> {
         }
         let step = plan.push(FLOATING_IP, name, attach).detail("attach").index;
         if let Some(old) = old {
-            remove::release(plan, self.job, old, self.tree.map(|tree| &tree.balancer));
+            remove::release(plan, self.scope, old, self.tree.map(|tree| &tree.balancer));
         }
         step
     }

@@ -3,15 +3,14 @@
 use kubelane_model::{Family, Protocol};
 use serde_json::{Value, json};
 
-use super::{
-    BALANCER, Body, FLOATING_IP, Plan, Ref, Write, edits::Edits, ensure::Planner, reason, remove,
-};
+use super::{BALANCER, FLOATING_IP, Plan, edits::Edits, ensure::Planner, reason, remove};
 use crate::{
     failure::{Failure, refuse},
     features::Feature,
     names::{self, CLUSTER_ID_PREFIX},
     resources::{Balancer, FloatingIp, State},
     session::Resource,
+    step::{Body, Ref, Write},
 };
 
 /// How later steps refer to the balancer.
@@ -29,7 +28,7 @@ impl Handle {
 
 impl Planner<'_> {
     pub fn discard(&self, plan: &mut Plan) {
-        for tree in &self.seen.discarded {
+        for tree in &self.observed.discarded {
             let balancer = &tree.balancer;
             let why = match balancer.provisioning_status {
                 State::Error => "is in ERROR and never served",
@@ -37,14 +36,14 @@ impl Planner<'_> {
                 _ => "has been replaced by a shared one",
             };
             plan.warn(reason::REPAIR, format!("load balancer {} {why}; deleting it", balancer.id));
-            plan.forgets_id |= self.job.balancer_id() == Some(&balancer.id);
+            plan.forgets_id |= self.scope.balancer_id() == Some(&balancer.id);
             let wanted_again = |address| self.wanted.requested == address;
             if let Some(floating) = &tree.floating
                 && !wanted_again(floating.floating_ip_address)
             {
-                remove::release(plan, self.job, floating, Some(balancer));
+                remove::release(plan, self.scope, floating, Some(balancer));
             }
-            remove::balancer(plan, self.job, tree);
+            remove::balancer(plan, self.scope, tree);
         }
     }
 
@@ -61,7 +60,7 @@ impl Planner<'_> {
         let enabled = balancer.admin_state_up.filter(|_| self.is_owner());
         let mut edits = Edits::reviving(State::Active, enabled);
         // A sharer's tag goes on first, so that the owner's deletion spares the balancer.
-        if self.tags_are_due() && !self.job.has_own_tag(&balancer.tags) {
+        if self.tags_are_due() && !self.scope.has_own_tag(&balancer.tags) {
             edits.compare("tags", &balancer.tags, self.with_own_tag(&balancer.tags));
         }
         update(plan, edits, balancer);
@@ -70,29 +69,30 @@ impl Planner<'_> {
 
     /// Releases older than tags made the legacy names, and their balancers are left as they are.
     pub fn tags_are_due(&self) -> bool {
-        let legacy = self.tree.is_some_and(|tree| tree.balancer.name == self.job.legacy_name);
+        let legacy = self.tree.is_some_and(|tree| tree.balancer.name == self.scope.legacy_name);
         self.features.has(Feature::Tags) && !legacy
     }
 
     pub fn with_own_tag(&self, tags: &[String]) -> Vec<String> {
-        let others = tags.iter().filter(|tag| !tag.is_empty() && !self.job.is_own_tag(tag));
-        others.chain([&self.job.name]).cloned().collect()
+        let others = tags.iter().filter(|tag| !tag.is_empty() && !self.scope.is_own_tag(tag));
+        others.chain([&self.scope.name]).cloned().collect()
     }
 
     /// Comes last, so that a rename cut short still shows as one to do.
     pub fn rename(&self, plan: &mut Plan) {
-        let (job, Some(tree), Some(former)) = (self.job, self.tree, &self.job.former_name) else {
+        let (scope, Some(tree), Some(former)) = (self.scope, self.tree, &self.scope.former_name)
+        else {
             return;
         };
-        let (balancer, cluster) = (&tree.balancer, &job.cluster.name);
+        let (balancer, cluster) = (&tree.balancer, &scope.cluster.name);
         let mut edits = Edits::default();
         if balancer.name == *former {
-            edits.compare("name", former, &job.name);
+            edits.compare("name", former, &scope.name);
             edits.compare("description", &balancer.description, self.description());
-            let description = names::floating_description(cluster, &job.service.name);
+            let description = names::floating_description(cluster, &scope.service.name);
             let stays = |floating: &&FloatingIp| {
                 let touched = plan.steps.iter().any(|step| step.change.kind == FLOATING_IP);
-                !touched && floating.description != description && job.allocated(floating, None)
+                !touched && floating.description != description && scope.allocated(floating, None)
             };
             if let Some(floating) = tree.floating.as_ref().filter(stays) {
                 floating.describe(plan, &description);
@@ -103,20 +103,20 @@ impl Planner<'_> {
         }
         if !edits.is_empty() {
             let message =
-                format!("renaming {former} to {} on load balancer {}", job.name, balancer.id);
+                format!("renaming {former} to {} on load balancer {}", scope.name, balancer.id);
             plan.warn(reason::RENAME, message);
         }
         update(plan, edits, balancer);
     }
 
     fn create(&self, plan: &mut Plan) -> Result<(Handle, bool), Failure> {
-        let (job, wanted) = (self.job, self.wanted);
+        let (scope, wanted) = (self.scope, self.wanted);
         let mut body = self.site.request.clone();
-        body["name"] = json!(job.name);
+        body["name"] = json!(scope.name);
         body["description"] = json!(self.description());
-        body["provider"] = json!(job.settings.lb_provider);
+        body["provider"] = json!(scope.settings.lb_provider);
         if self.features.has(Feature::Tags) {
-            body["tags"] = [job.name.clone()].into_iter().chain(self.cluster_tag()).collect();
+            body["tags"] = [scope.name.clone()].into_iter().chain(self.cluster_tag()).collect();
         }
         let fixed = [
             ("flavor_id", &wanted.flavor, Feature::Flavors),
@@ -129,16 +129,16 @@ impl Planner<'_> {
         }
         let mut tree = body.clone();
         tree["listeners"] = self.whole_listeners(plan);
-        let refused = job.recollection.refused.as_ref().and_then(|r| r.request.as_ref());
+        let refused = scope.recollection.refused.as_ref().and_then(|r| r.request.as_ref());
         if let Some((_, why)) = refused.filter(|(refused, _)| *refused == tree) {
             refuse!("{why}; not asking again until the Service or the config changes");
         }
-        if !job.service.ingress.is_empty() {
+        if !scope.service.ingress.is_empty() {
             plan.warn(reason::REPAIR, "the load balancer is gone; building it again".into());
         }
 
         let whole = self.is_safe_in_one_call();
-        let ports: Vec<_> = job
+        let ports: Vec<_> = scope
             .service
             .ports
             .iter()
@@ -151,7 +151,7 @@ impl Planner<'_> {
         plan.creation = Some(tree);
         let step = plan.steps.len();
         let write = Write::Create(Resource::LoadBalancer, Body::new(body));
-        let id = plan.push(BALANCER, &job.name, write).detail(detail).on(&Ref::id_of(step)).id();
+        let id = plan.push(BALANCER, &scope.name, write).detail(detail).on(&Ref::id_of(step)).id();
         let pointers = ["/vip_address", "/additional_vips/0/ip_address"];
         let vips =
             self.site.vips.iter().zip(pointers).map(|(v, at)| (v.family, Ref::Made(step, at)));
@@ -161,25 +161,25 @@ impl Planner<'_> {
     /// Octavia leaks the VIP port when it refuses a child in the balancer's own POST. So where
     /// we cannot foresee its verdict, or the leak would hold a chosen address, children go apart.
     fn is_safe_in_one_call(&self) -> bool {
-        let (job, wanted) = (self.job, self.wanted);
-        let has_udp = job.service.ports.iter().any(|port| port.protocol != Protocol::Tcp);
+        let (scope, wanted) = (self.scope, self.wanted);
+        let has_udp = scope.service.ports.iter().any(|port| port.protocol != Protocol::Tcp);
         let chosen = self.site.vips.iter().any(|vip| vip.address.is_some());
         let risky = wanted.certificate.is_some()
             || (has_udp && wanted.timing.delay < SHORTEST_UDP_DELAY)
             || (chosen && wanted.networks.vip_port.is_none());
         !(risky
-            || job.recollection.refused.is_some()
-            || job.settings.provider_requires_serial_api_calls)
+            || scope.recollection.refused.is_some()
+            || scope.settings.provider_requires_serial_api_calls)
     }
 
     fn cluster_tag(&self) -> Option<String> {
-        let id = &self.job.cluster.id;
+        let id = &self.scope.cluster.id;
         (!id.is_empty()).then(|| format!("{CLUSTER_ID_PREFIX}{id}"))
     }
 
     /// Where there are no tags, it carries the cluster's id.
     fn description(&self) -> String {
-        let text = names::balancer_description(&self.job.cluster.name, &self.job.service.name);
+        let text = names::balancer_description(&self.scope.cluster.name, &self.scope.service.name);
         match self.cluster_tag().filter(|_| !self.features.has(Feature::Tags)) {
             Some(tag) => {
                 let room = text.floor_char_boundary(252_usize.saturating_sub(tag.len()));

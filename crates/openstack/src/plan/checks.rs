@@ -5,18 +5,20 @@ use kubelane_rest::printable;
 
 use super::{Plan, ensure::Planner, reason};
 use crate::{
-    annotations::{Annotations, ID, RENAME},
     failure::{Failure, refuse},
     features::Feature,
-    job::Job,
     names::{self, CLUSTER_ID_PREFIX},
     resources::{Balancer, State, Tree, service_tags},
-    wanted::{Exposure, Timeouts},
+    scope::Scope,
+    wanted::{
+        Exposure, Timeouts,
+        annotations::{Annotations, ID, RENAME},
+    },
 };
 
 impl Planner<'_> {
     pub fn check(&self, plan: &mut Plan) -> Result<(), Failure> {
-        if self.job.service.ports.is_empty() {
+        if self.scope.service.ports.is_empty() {
             refuse!("the Service has no ports");
         }
         match self.tree {
@@ -28,7 +30,7 @@ impl Planner<'_> {
         }
         self.check_features()?;
         if let Some(certificate) = &self.wanted.certificate
-            && self.seen.certificate_missing
+            && self.observed.certificate_missing
         {
             let reference = printable(&certificate.reference);
             refuse!("the key manager has no {reference} (default-tls-container-ref)");
@@ -44,8 +46,8 @@ impl Planner<'_> {
         if let Some(why) = self.unenforced() {
             return Err(Failure::Exposed(why));
         }
-        if let Some(id) = self.seen.member_subnet(self.wanted)
-            && !self.seen.subnets.contains_key(id)
+        if let Some(id) = self.observed.member_subnet(self.wanted)
+            && !self.observed.subnets.contains_key(id)
         {
             refuse!("subnet {id} (for the members) does not exist");
         }
@@ -53,15 +55,15 @@ impl Planner<'_> {
     }
 
     fn check_balancer(&self, tree: &Tree) -> Result<(), Failure> {
-        let (job, balancer) = (self.job, &tree.balancer);
+        let (scope, balancer) = (self.scope, &tree.balancer);
         let id = &balancer.id;
-        if job.is_namesake(tree) {
+        if scope.is_namesake(tree) {
             refuse!(
                 "load balancer {id} belongs to a Service of the same name in another cluster. Remove the annotation {ID} to get a new one; to take it over, make {CLUSTER_ID_PREFIX}{} its only cluster id tag",
-                job.cluster.id
+                scope.cluster.id
             );
         }
-        check_cluster_name(job, tree, job.publishes(tree) || has_rival_port(job, tree))?;
+        check_cluster_name(scope, tree, scope.publishes(tree) || has_rival_port(scope, tree))?;
         if balancer.provisioning_status == State::Error {
             refuse!(
                 "load balancer {id} is in ERROR, and is not rebuilt since its address may be in use. Have the cloud's operator fail it over, or delete it"
@@ -70,8 +72,12 @@ impl Planner<'_> {
         if self.site.vips.is_empty() {
             refuse!("load balancer {id} has no address");
         }
-        for listener in tree.listeners.iter().filter(|l| !job.owns_listener(balancer, l)) {
-            if job.service.ports.iter().any(|port| (port.protocol, port.port) == listener.socket())
+        for listener in tree.listeners.iter().filter(|l| !scope.owns_listener(balancer, l)) {
+            if scope
+                .service
+                .ports
+                .iter()
+                .any(|port| (port.protocol, port.port) == listener.socket())
             {
                 let ((protocol, port), name) = (listener.socket(), printable(&listener.label()));
                 refuse!(
@@ -83,8 +89,8 @@ impl Planner<'_> {
     }
 
     fn check_sharing(&self, tree: &Tree) -> Result<(), Failure> {
-        let (id, limit) = (&tree.balancer.id, self.job.settings.max_shared_lb);
-        let joined = self.job.has_own_tag(&tree.balancer.tags);
+        let (id, limit) = (&tree.balancer.id, self.scope.settings.max_shared_lb);
+        let joined = self.scope.has_own_tag(&tree.balancer.tags);
         let users = service_tags(&tree.balancer.tags).count();
         let needs_floating = self.families().first() == Some(&Family::V4);
         let why = if let Some(lack) = self.features.lack(Feature::Tags) {
@@ -103,7 +109,7 @@ impl Planner<'_> {
 
     fn check_features(&self) -> Result<(), Failure> {
         let wanted = self.wanted;
-        let uses = |protocol| self.job.service.ports.iter().any(|port| port.protocol == protocol);
+        let uses = |protocol| self.scope.service.ports.iter().any(|port| port.protocol == protocol);
         let tcp = uses(Protocol::Tcp);
         let needs = [
             (uses(Protocol::Sctp), Feature::Sctp, "an SCTP port"),
@@ -127,7 +133,7 @@ impl Planner<'_> {
 
     fn warn_of_ignored_settings(&self, plan: &mut Plan) {
         let wanted = self.wanted;
-        for key in Annotations(self.job.service).unknown() {
+        for key in Annotations(self.scope.service).unknown() {
             plan.warn(reason::SETTING_IGNORED, format!("annotation {} is unknown", printable(key)));
         }
         let ignored = reason::SETTING_IGNORED;
@@ -160,7 +166,7 @@ impl Planner<'_> {
 
     /// Octavia cannot change these, and a new balancer would cut the traffic.
     fn warn_of_fixed_settings(&self, plan: &mut Plan, balancer: &Balancer) {
-        if self.job.balancer_id().is_some_and(|id| id != balancer.id) {
+        if self.scope.balancer_id().is_some_and(|id| id != balancer.id) {
             let message = format!("{ID} names no load balancer; the Service keeps its own");
             plan.warn(reason::SETTING_IGNORED, message);
         }
@@ -202,30 +208,31 @@ impl Planner<'_> {
 }
 
 /// Whether the balancer's owner listens on one of the Service's ports.
-pub fn has_rival_port(job: &Job<'_>, tree: &Tree) -> bool {
+pub fn has_rival_port(scope: &Scope<'_>, tree: &Tree) -> bool {
     let of_owner = |tags: &[String]| service_tags(tags).all(|tag| tag == tree.balancer.name);
     let mut sockets = tree.listeners.iter().filter(|l| of_owner(&l.tags)).map(|l| l.socket());
-    sockets.any(|socket| job.service.ports.iter().any(|port| (port.protocol, port.port) == socket))
+    sockets
+        .any(|socket| scope.service.ports.iter().any(|port| (port.protocol, port.port) == socket))
 }
 
 /// Refuses a balancer that `serves` this very Service under another cluster name.
-pub fn check_cluster_name(job: &Job<'_>, tree: &Tree, serves: bool) -> Result<(), Failure> {
+pub fn check_cluster_name(scope: &Scope<'_>, tree: &Tree, serves: bool) -> Result<(), Failure> {
     let balancer = &tree.balancer;
-    let stranger = !job.is_owner(balancer) && !job.has_own_tag(&balancer.tags);
+    let stranger = !scope.is_owner(balancer) && !scope.has_own_tag(&balancer.tags);
     let mut marks = service_tags(&balancer.tags).chain([balancer.name.as_str()]);
     let other = marks.find_map(|mark| {
-        names::parse_balancer(mark).filter(|(_, service)| *service == job.service.name)
+        names::parse_balancer(mark).filter(|(_, service)| *service == scope.service.name)
     });
     match other {
         Some((cluster, _)) if stranger && serves => {
-            Err(wrong_cluster_name(job, &format!("load balancer {}", balancer.id), cluster))
+            Err(wrong_cluster_name(scope, &format!("load balancer {}", balancer.id), cluster))
         }
         _ => Ok(()),
     }
 }
 
-pub fn wrong_cluster_name(job: &Job<'_>, thing: &str, cluster: &str) -> Failure {
-    let (theirs, ours) = (printable(cluster), &job.cluster.name);
+pub fn wrong_cluster_name(scope: &Scope<'_>, thing: &str, cluster: &str) -> Failure {
+    let (theirs, ours) = (printable(cluster), &scope.cluster.name);
     Failure::Refused(format!(
         "{thing} serves this Service in a cluster named {theirs}, but --cluster-name is {ours}. Correct the flag or, if this cluster was renamed, annotate the Service with {RENAME}={theirs}"
     ))

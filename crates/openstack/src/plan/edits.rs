@@ -3,8 +3,12 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::{Added, Body, Plan, Ref, Write, reason};
-use crate::{resources::State, session::Resource};
+use super::{Added, Plan, reason};
+use crate::{
+    resources::State,
+    session::Resource,
+    step::{Body, Ref, Write},
+};
 
 #[derive(Default)]
 pub struct Edits {

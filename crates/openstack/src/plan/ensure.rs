@@ -4,15 +4,15 @@ use kubelane_model::{Family, Protocol};
 
 use super::{End, Plan, Serving, Status, site::Site};
 use crate::{
-    failure::Failure, features::Features, job::Job, observe::Observed, resources::Tree,
+    failure::Failure, features::Features, observed::Observed, resources::Tree, scope::Scope,
     wanted::Wanted,
 };
 
 /// Everything that the choices depend on.
 pub struct Planner<'a> {
-    pub job: &'a Job<'a>,
+    pub scope: &'a Scope<'a>,
     pub wanted: &'a Wanted<'a>,
-    pub seen: &'a Observed,
+    pub observed: &'a Observed,
     pub features: Features,
     /// None if the balancer has yet to be created.
     pub tree: Option<&'a Tree>,
@@ -20,19 +20,19 @@ pub struct Planner<'a> {
 }
 
 pub fn ensure(
-    job: &Job<'_>,
+    scope: &Scope<'_>,
     wanted: &Wanted<'_>,
-    seen: &Observed,
+    observed: &Observed,
     configured: Features,
 ) -> Result<Plan, Failure> {
-    let mut plan = Plan::new(&job.service.name);
-    let features = seen.features(job, configured);
-    let tree = seen.tree.as_ref();
+    let mut plan = Plan::new(&scope.service.name);
+    let features = observed.features(scope, configured);
+    let tree = observed.tree.as_ref();
     let site = match tree {
         Some(tree) => Site::of(&tree.balancer),
-        None => Site::choose(job, wanted, seen, features)?,
+        None => Site::choose(scope, wanted, observed, features)?,
     };
-    let planner = Planner { job, wanted, seen, features, tree, site };
+    let planner = Planner { scope, wanted, observed, features, tree, site };
     planner.check(&mut plan)?;
     // A balancer that serves is kept up to date even if its address cannot be had.
     let shift = match planner.choose_shift(&mut plan) {
@@ -69,7 +69,7 @@ pub fn ensure(
 
 impl Planner<'_> {
     pub fn is_owner(&self) -> bool {
-        self.tree.is_none_or(|tree| self.job.is_owner(&tree.balancer))
+        self.tree.is_none_or(|tree| self.scope.is_owner(&tree.balancer))
     }
 
     /// The Service's families that the balancer has a VIP for, or else that of its main VIP.
@@ -83,8 +83,8 @@ impl Planner<'_> {
     }
 
     fn status(&self) -> Status {
-        let settings = self.job.settings;
-        let has_tcp = self.job.service.ports.iter().any(|port| port.protocol == Protocol::Tcp);
+        let settings = self.scope.settings;
+        let has_tcp = self.scope.service.ports.iter().any(|port| port.protocol == Protocol::Tcp);
         let proxied = self.wanted.proxy.is_some() && has_tcp;
         // An IPv6 address cannot be part of a DNS name.
         let nameable = self.families().first() == Some(&Family::V4);

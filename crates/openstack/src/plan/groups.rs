@@ -7,15 +7,14 @@ use kubelane_controller::Node;
 use kubelane_model::{Family, Protocol, parse_cidr};
 use serde_json::json;
 
-use super::{
-    Body, GROUP, PORT, Plan, RULE, Ref, Write, ensure::Planner, listeners::everyone, reason,
-};
+use super::{GROUP, PORT, Plan, RULE, ensure::Planner, ranges::everyone, reason};
 use crate::{
     failure::{Failure, refuse},
     features::Driver,
     names,
     resources::{Group, Port, Rule},
     session::Resource,
+    step::{Body, Ref, Write},
     wanted::server_id,
 };
 
@@ -29,13 +28,13 @@ struct Opening {
 impl Planner<'_> {
     /// Adds what is missing. It comes before the balancer, so that a port works once it listens.
     pub fn open_group(&self, plan: &mut Plan) -> Result<(), Failure> {
-        let job = self.job;
-        if !job.settings.manage_security_groups {
+        let scope = self.scope;
+        if !scope.settings.manage_security_groups {
             return Ok(());
         }
-        let (name, old) = (names::group(job.service), self.seen.groups.groups.first());
+        let (name, old) = (names::group(scope.service), self.observed.groups.groups.first());
         let group = old.map(|old| Ref::from(&old.id)).unwrap_or_else(|| {
-            let description = names::group_description(&job.cluster.name, &job.service.name);
+            let description = names::group_description(&scope.cluster.name, &scope.service.name);
             let body = Body::new(json!({ "name": name, "description": description }));
             let step = plan.push(GROUP, &name, Write::Create(Resource::SecurityGroup, body)).index;
             plan.push(RULE, &name, Write::EmptyGroup(step)).detail("Neutron's default rules");
@@ -82,9 +81,9 @@ impl Planner<'_> {
 
     /// Removes what is no longer needed.
     pub fn close_group(&self, plan: &mut Plan) {
-        let seen = &self.seen.groups;
-        let managed = self.job.settings.manage_security_groups;
-        let kept = seen.groups.first().filter(|_| managed);
+        let observed = &self.observed.groups;
+        let managed = self.scope.settings.manage_security_groups;
+        let kept = observed.groups.first().filter(|_| managed);
         // The health check port may stay open with no monitor.
         if let (Some(group), Ok(mut openings)) = (kept, self.openings(true)) {
             for rule in &group.security_group_rules {
@@ -101,14 +100,14 @@ impl Planner<'_> {
                 .flat_map(|node| &node.addresses)
                 .map(|(_, address)| *address)
                 .collect();
-            let departed = seen.ports.iter().filter(|port| {
+            let departed = observed.ports.iter().filter(|port| {
                 !servers.contains(port.device_id.as_str())
                     && port.addresses().all(|(address, _)| !addresses.contains(&address))
             });
             departed.filter(|_| !addresses.is_empty()).for_each(|port| detach(plan, group, port));
         }
-        for group in seen.groups.iter().skip(kept.iter().count()) {
-            remove(plan, group, &seen.ports);
+        for group in observed.groups.iter().skip(kept.iter().count()) {
+            remove(plan, group, &observed.ports);
         }
     }
 
@@ -120,25 +119,25 @@ impl Planner<'_> {
     }
 
     fn ports_of(&self, node: &Node) -> Vec<&Port> {
-        let families = self.job.service.ports.iter().flat_map(|port| self.member_families(port));
+        let families = self.scope.service.ports.iter().flat_map(|port| self.member_families(port));
         let addresses: BTreeSet<_> =
             families.filter_map(|f| self.member_address(node, f)).collect();
         let server = server_id(node);
         let is_member = |port: &&Port| {
             server == Some(&port.device_id) && port.addresses().any(|(a, _)| addresses.contains(&a))
         };
-        self.seen.groups.ports.iter().filter(is_member).collect()
+        self.observed.groups.ports.iter().filter(is_member).collect()
     }
 
     fn openings(&self, health_check: bool) -> Result<BTreeSet<Opening>, Failure> {
-        let service = self.job.service;
+        let service = self.scope.service;
         let health_check = service.health_check_node_port.filter(|_| health_check);
         let mut openings = BTreeSet::new();
         for port in &service.ports {
             for family in self.member_families(port) {
                 let id =
                     self.member_subnet(family).or(self.site.vip(family).map(|vip| &vip.subnet));
-                let Some(subnet) = id.and_then(|id| self.seen.subnets.get(id)?.range()) else {
+                let Some(subnet) = id.and_then(|id| self.observed.subnets.get(id)?.range()) else {
                     refuse!(
                         "cannot read the members' {} subnet, which the security group must name",
                         family.as_str()

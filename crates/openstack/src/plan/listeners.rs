@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 use kubelane_controller::{Harm, Port};
-use kubelane_model::{Family, Protocol, parse_cidr};
+use kubelane_model::{Protocol, parse_cidr};
 use serde_json::{Value, json};
 
-use super::{Body, LISTENER, POOL, Plan, Ref, Write, edits::Edits, ensure::Planner, remove};
+use super::{LISTENER, POOL, Plan, edits::Edits, ensure::Planner, remove};
 use crate::{
-    features::{Driver, Feature},
+    features::Feature,
     names,
     resources::{Listener, Pool},
     session::Resource,
+    step::{Body, Ref, Write},
 };
 
 /// One of the Service's ports, and what serves it now.
@@ -38,7 +39,7 @@ impl<'a> Planner<'a> {
     /// Returns why some port stays closed, if one does.
     pub fn listeners(&self, plan: &mut Plan, balancer: &Ref) -> Option<String> {
         let lanes = self.lanes();
-        let mut unused = self.tree.map(|tree| self.job.pools(tree)).unwrap_or_default();
+        let mut unused = self.tree.map(|tree| self.scope.pools(tree)).unwrap_or_default();
         let (mut withheld, mut tried) = (None, false);
         let unenforced = self.unenforced();
         for lane in lanes.iter().copied() {
@@ -66,49 +67,21 @@ impl<'a> Planner<'a> {
                 None => self.create_listener(plan, lane, &pool, balancer),
             }
         }
-        let mut unwanted = self.tree.map(|tree| self.job.listeners(tree)).unwrap_or_default();
+        let mut unwanted = self.tree.map(|tree| self.scope.listeners(tree)).unwrap_or_default();
         unwanted.retain(|old| lanes.iter().all(|l| l.listener.is_none_or(|l| l.id != old.id)));
         remove::children(plan, &unwanted, &unused, balancer);
         withheld
     }
 
-    /// Those of a family that is served.
-    pub fn source_ranges(&self) -> BTreeSet<IpNet> {
-        let families = self.families();
-        if self.wanted.source_ranges.is_empty() {
-            return families.into_iter().map(everyone).collect();
-        }
-        let ranges = self.wanted.source_ranges.iter().copied();
-        ranges.filter(|range| families.contains(&Family::of(range.addr()))).collect()
-    }
-
-    pub fn is_restricted(&self) -> bool {
-        !self.is_open(&self.source_ranges())
-    }
-
-    /// Says why the source ranges would not hold, if there are any.
-    pub fn unenforced(&self) -> Option<String> {
-        let why = self.features.lack(Feature::AllowedCidrs).filter(|_| self.is_restricted())?;
-        match self.features.driver {
-            Driver::Ovn if self.job.settings.manage_security_groups => self.unguarded_node(),
-            Driver::Ovn => Some("with ovn, source ranges need manage-security-groups".into()),
-            _ => Some(format!("the source ranges cannot be enforced; {why}")),
-        }
-    }
-
-    fn is_open(&self, ranges: &BTreeSet<IpNet>) -> bool {
-        self.families().into_iter().all(|family| ranges.contains(&everyone(family)))
-    }
-
     pub fn lanes(&self) -> Vec<Lane<'a>> {
-        let own = self.tree.map(|tree| self.job.listeners(tree)).unwrap_or_default();
-        let pools = self.tree.map(|tree| self.job.pools(tree)).unwrap_or_default();
+        let own = self.tree.map(|tree| self.scope.listeners(tree)).unwrap_or_default();
+        let pools = self.tree.map(|tree| self.scope.pools(tree)).unwrap_or_default();
         let lane = |(index, port): (usize, &'a Port)| {
             let listener = own.iter().copied().find(|l| l.socket() == (port.protocol, port.port));
             let id = listener.and_then(|listener| listener.default_pool_id.as_ref());
             Lane { index, port, listener, pool: pools.iter().copied().find(|p| Some(&p.id) == id) }
         };
-        self.job.service.ports.iter().enumerate().map(lane).collect()
+        self.scope.service.ports.iter().enumerate().map(lane).collect()
     }
 
     fn protocol(&self, port: &Port) -> &'static str {
@@ -150,7 +123,7 @@ impl<'a> Planner<'a> {
 
     fn new_listener(&self, lane: Lane<'_>) -> Value {
         let mut body = json!({
-            "name": names::child("listener", lane.index, &self.job.name),
+            "name": names::child("listener", lane.index, &self.scope.name),
             "protocol": self.protocol(lane.port),
             "protocol_port": lane.port.port,
         });
@@ -184,7 +157,7 @@ impl<'a> Planner<'a> {
         }
         let body = Body::new(self.new_listener(lane));
         let body = body.link("loadbalancer_id", balancer).link("default_pool_id", pool);
-        let name = names::child("listener", lane.index, &self.job.name);
+        let name = names::child("listener", lane.index, &self.scope.name);
         plan.push(LISTENER, name, Write::Create(Resource::Listener, body))
             .detail(format!("{protocol} port {}", lane.port.port))
             .on(balancer);
@@ -195,10 +168,10 @@ impl<'a> Planner<'a> {
     fn try_certificate(&self, plan: &mut Plan, lane: Lane<'_>, balancer: &Ref) -> bool {
         let listening = self.tree.iter().flat_map(|tree| &tree.listeners).map(|l| l.protocol_port);
         let taken: BTreeSet<_> =
-            listening.chain(self.job.service.ports.iter().map(|port| port.port)).collect();
+            listening.chain(self.scope.service.ports.iter().map(|port| port.port)).collect();
         let spare = (1..=u16::MAX).rev().find(|port| !taken.contains(port));
         let (Some(spare), Some(_)) = (spare, self.certificate(lane.port)) else { return false };
-        let name = names::child("listener", spare.into(), &self.job.name);
+        let name = names::child("listener", spare.into(), &self.scope.name);
         let mut body = self.new_listener(lane);
         (body["name"], body["protocol_port"]) = (json!(name), json!(spare));
         body["admin_state_up"] = false.into();
@@ -215,8 +188,8 @@ impl<'a> Planner<'a> {
     /// Names a pool as ours before it loses its listener, so that a restart still finds it.
     fn mark(&self, plan: &mut Plan, pool: &Pool, index: usize, balancer: &Ref) {
         let mut edits = Edits::default();
-        if !self.job.names_pool(pool) {
-            edits.compare("name", &pool.name, names::child("pool", index, &self.job.name));
+        if !self.scope.names_pool(pool) {
+            edits.compare("name", &pool.name, names::child("pool", index, &self.scope.name));
         }
         if let Some(step) = edits.write(plan, (POOL, pool.label()), Resource::Pool, &pool.id) {
             step.on(balancer);
@@ -253,7 +226,7 @@ impl<'a> Planner<'a> {
         if redrawn {
             edits.compare("allowed_cidrs", &old.allowed_cidrs, self.allowed_cidrs());
         }
-        if self.tags_are_due() && !old.tags.contains(&self.job.name) {
+        if self.tags_are_due() && !old.tags.contains(&self.scope.name) {
             edits.compare("tags", &old.tags, self.with_own_tag(&old.tags));
         }
         if let Some(pool) = new_pool {
@@ -268,10 +241,6 @@ impl<'a> Planner<'a> {
                 .needs(lane.pool.and(new_pool));
         }
     }
-}
-
-pub fn everyone(family: Family) -> IpNet {
-    IpNet::new_assert(family.unspecified(), 0)
 }
 
 const FORWARDED_FOR: &str = "X-Forwarded-For";

@@ -9,11 +9,12 @@ use kubelane_controller::{AddressKind, Change, Node, Port};
 use kubelane_model::{Family, Protocol};
 use serde_json::{Value, json};
 
-use super::{Plan, Ref, Write, ensure::Planner, listeners::Lane, pools::Probe, reason};
+use super::{Plan, ensure::Planner, listeners::Lane, pools::Probe, reason};
 use crate::{
     features::Driver,
     names,
     resources::{Member, Pool, State},
+    step::{Ref, Write},
     wanted::node_address,
 };
 
@@ -38,7 +39,7 @@ impl Planner<'_> {
         let targets = self.targets(plan, lane, old);
         let port = probe.and_then(|probe| probe.port);
         let present = old.map(sockets).unwrap_or_default();
-        let serial = self.job.settings.provider_requires_serial_api_calls;
+        let serial = self.scope.settings.provider_requires_serial_api_calls;
         // In serial mode cloud-provider-openstack gives members no monitor port.
         let probed = old.and_then(|old| old.monitor.as_ref()).is_some_and(|m| m.kind == "HTTP");
         let portless =
@@ -58,7 +59,7 @@ impl Planner<'_> {
         let off: Vec<_> = staying.into_iter().filter(|(_, member)| is_off(member)).collect();
 
         let name =
-            old.map_or_else(|| names::child("pool", lane.index, &self.job.name), Pool::label);
+            old.map_or_else(|| names::child("pool", lane.index, &self.scope.name), Pool::label);
         let mut push = |write, detail: String| {
             plan.push(Change::MEMBERS, &name, write).detail(detail).on(balancer);
         };
@@ -103,7 +104,7 @@ impl Planner<'_> {
 
     pub fn member_address(&self, node: &Node, family: Family) -> Option<IpAddr> {
         let single = self.site.vips.len() == 1;
-        if !(self.job.settings.provider_requires_serial_api_calls && single) {
+        if !(self.scope.settings.provider_requires_serial_api_calls && single) {
             return node_address(node, family);
         }
         let internal = node.addresses.iter().find(|(kind, _)| *kind == AddressKind::Internal);
@@ -112,8 +113,8 @@ impl Planner<'_> {
 
     /// The subnet from which members of this family are reached, if a setting or the VIP tells.
     pub fn member_subnet(&self, family: Family) -> Option<&String> {
-        let named = self.seen.member_subnet(self.wanted)?;
-        match self.seen.subnets.get(named) {
+        let named = self.observed.member_subnet(self.wanted)?;
+        match self.observed.subnets.get(named) {
             Some(subnet) if !subnet.is(family) => self.site.vip(family).map(|vip| &vip.subnet),
             _ => Some(named),
         }
@@ -129,7 +130,7 @@ impl Planner<'_> {
         for family in self.member_families(lane.port) {
             for node in &self.wanted.nodes {
                 let Some(address) = self.member_address(node, family) else { continue };
-                let name = match self.job.settings.provider_requires_serial_api_calls {
+                let name = match self.scope.settings.provider_requires_serial_api_calls {
                     true => format!("member_{}_{address}_{node_port}", node.name),
                     false => node.name.clone(),
                 };
@@ -156,7 +157,7 @@ impl Planner<'_> {
         let mut body = json!({ "name": name, "address": at.ip(), "protocol_port": at.port() });
         let subnet = match old {
             Some(old) => old.subnet_id.as_ref(),
-            None if self.job.settings.provider_requires_serial_api_calls => None,
+            None if self.scope.settings.provider_requires_serial_api_calls => None,
             None => self.member_subnet(Family::of(at.ip())),
         };
         let optional = [

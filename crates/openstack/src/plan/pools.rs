@@ -4,14 +4,13 @@ use kubelane_controller::Port;
 use kubelane_model::Protocol;
 use serde_json::{Value, json};
 
-use super::{
-    Body, MONITOR, POOL, Plan, Ref, Write, edits::Edits, ensure::Planner, listeners::Lane, reason,
-};
+use super::{MONITOR, POOL, Plan, edits::Edits, ensure::Planner, listeners::Lane, reason};
 use crate::{
     features::{Driver, Feature},
     names,
     resources::{Monitor, Pool, Tree},
     session::Resource,
+    step::{Body, Ref, Write},
 };
 
 #[derive(Clone, Copy)]
@@ -40,7 +39,7 @@ impl<'a> Planner<'a> {
         unused: &mut Vec<&'a Pool>,
         balancer: &Ref,
     ) -> Ref {
-        let name = names::child("pool", lane.index, &self.job.name);
+        let name = names::child("pool", lane.index, &self.scope.name);
         let fits = |pool: &Pool| pool.protocol == self.pool_protocol(lane.port);
         let serving =
             unused.iter().position(|p| fits(p) && lane.pool.is_some_and(|s| s.id == p.id));
@@ -72,7 +71,7 @@ impl<'a> Planner<'a> {
             (Some(old), Some(probe)) => self.update_monitor(plan, old, probe, balancer),
             (None, Some(probe)) => {
                 let body = Body::new(self.new_monitor(lane, probe)).link("pool_id", &id);
-                let name = names::child("monitor", lane.index, &self.job.name);
+                let name = names::child("monitor", lane.index, &self.scope.name);
                 let write = Write::Create(Resource::HealthMonitor, body);
                 plan.push(MONITOR, name, write).detail(probe.kind).on(balancer);
             }
@@ -119,15 +118,15 @@ impl<'a> Planner<'a> {
     /// build gets one unasked, while what we adopted stays as it is.
     fn wants_monitor(&self, lane: Lane<'_>) -> bool {
         let made_here =
-            |tree: &Tree| self.is_owner() && self.job.made_here(&tree.balancer) == Some(true);
+            |tree: &Tree| self.is_owner() && self.scope.made_here(&tree.balancer) == Some(true);
         let ours = self.tree.is_none_or(made_here) || lane.pool.is_none_or(|p| p.monitor.is_some());
         // ovn probes from inside the subnet, which the source ranges would shut out.
         let shut_out = self.features.driver == Driver::Ovn && self.is_restricted();
-        self.wanted.monitor.unwrap_or(self.job.service.local && ours && !shut_out)
+        self.wanted.monitor.unwrap_or(self.scope.service.local && ours && !shut_out)
     }
 
     fn probe(&self, plan: &mut Plan, lane: Lane<'_>) -> Option<Probe> {
-        let service = self.job.service;
+        let service = self.scope.service;
         if !self.wants_monitor(lane) {
             if service.local && self.wanted.monitor.is_none() {
                 let message = "externalTrafficPolicy is Local but there is no health monitor, so traffic also goes to nodes with no pod; annotate the Service with loadbalancer.openstack.org/enable-health-monitor=true";
@@ -153,12 +152,12 @@ impl<'a> Planner<'a> {
     }
 
     fn persistence(&self) -> Option<Value> {
-        self.job.service.affinity.then(|| json!({ "type": "SOURCE_IP" }))
+        self.scope.service.affinity.then(|| json!({ "type": "SOURCE_IP" }))
     }
 
     fn new_pool(&self, lane: Lane<'_>) -> Value {
         let mut body = json!({
-            "name": names::child("pool", lane.index, &self.job.name),
+            "name": names::child("pool", lane.index, &self.scope.name),
             "protocol": self.pool_protocol(lane.port),
             "lb_algorithm": self.method(),
         });
@@ -200,7 +199,7 @@ impl<'a> Planner<'a> {
     }
 
     fn new_monitor(&self, lane: Lane<'_>, probe: Probe) -> Value {
-        let name = names::child("monitor", lane.index, &self.job.name);
+        let name = names::child("monitor", lane.index, &self.scope.name);
         let mut body = json!({ "name": name, "type": probe.kind });
         for (field, _, value) in self.monitor_fields(&Monitor::default(), probe) {
             body[field] = value;

@@ -3,41 +3,42 @@
 use kubelane_controller::Harm;
 
 use super::{
-    BALANCER, FLOATING_IP, LISTENER, MONITOR, POOL, Plan, Ref, Write, balancer::update, checks,
-    edits::Edits, groups,
+    BALANCER, FLOATING_IP, LISTENER, MONITOR, POOL, Plan, balancer::update, checks, edits::Edits,
+    groups,
 };
 use crate::{
     failure::{Failure, refuse},
-    job::Job,
     names::{self, SERVICE_PREFIX},
-    observe::Remains,
+    observed::Remains,
     resources::{Balancer, FloatingIp, Listener, Pool, State, Tree},
+    scope::Scope,
     session::Resource,
+    step::{Ref, Write},
 };
 
 /// Each kind of resource goes on its own evidence, whatever else is already gone.
-pub fn remove(job: &Job<'_>, remains: &Remains) -> Result<Plan, Failure> {
-    let mut plan = Plan::new(&job.service.name);
-    check_cluster_name(job, remains)?;
+pub fn remove(scope: &Scope<'_>, remains: &Remains) -> Result<Plan, Failure> {
+    let mut plan = Plan::new(&scope.service.name);
+    check_cluster_name(scope, remains)?;
     let stays = |tree: &Tree| {
-        let named = job.balancer_id() == Some(&tree.balancer.id);
-        named && !job.is_owner(&tree.balancer) && !goes(job, tree)
+        let named = scope.balancer_id() == Some(&tree.balancer.id);
+        named && !scope.is_owner(&tree.balancer) && !goes(scope, tree)
     };
     plan.forgets_id = !remains.trees.iter().any(stays);
 
     // A swap cut short can leave either address detached. Only the balancer's age vouches for a
     // requested one that was never published.
-    let owned = remains.trees.iter().map(|tree| &tree.balancer).find(|b| job.is_owner(b));
+    let owned = remains.trees.iter().map(|tree| &tree.balancer).find(|b| scope.is_owner(b));
     let loose = &remains.loose;
     let unpublished = |f: &&FloatingIp| loose.published.as_ref().is_none_or(|p| p.id != f.id);
     let requested = loose.requested.iter().filter(|_| owned.is_some()).filter(unpublished);
     for floating in loose.published.iter().chain(requested) {
         if floating.port_id.is_none() {
-            release(&mut plan, job, floating, owned);
+            release(&mut plan, scope, floating, owned);
         }
     }
     for tree in &remains.trees {
-        withdraw(&mut plan, job, tree)?;
+        withdraw(&mut plan, scope, tree)?;
     }
     for group in &remains.groups.groups {
         groups::remove(&mut plan, group, &remains.groups.ports);
@@ -46,30 +47,31 @@ pub fn remove(job: &Job<'_>, remains: &Remains) -> Result<Plan, Failure> {
 }
 
 /// Takes the Service off a balancer, and deletes that if nobody else needs it.
-pub fn withdraw(plan: &mut Plan, job: &Job<'_>, tree: &Tree) -> Result<(), Failure> {
-    if goes(job, tree) {
+pub fn withdraw(plan: &mut Plan, scope: &Scope<'_>, tree: &Tree) -> Result<(), Failure> {
+    if goes(scope, tree) {
         if let Some(floating) = &tree.floating {
-            release(plan, job, floating, Some(&tree.balancer));
+            release(plan, scope, floating, Some(&tree.balancer));
         }
-        balancer(plan, job, tree);
+        balancer(plan, scope, tree);
         return Ok(());
     }
     // The last sharer would go by the description, and know nothing of the owner's wish.
-    let kept = |floating: &&FloatingIp| job.keeps_floating_ip() && job.allocated(floating, None);
+    let kept =
+        |floating: &&FloatingIp| scope.keeps_floating_ip() && scope.allocated(floating, None);
     if let Some(floating) = tree.floating.as_ref().filter(kept) {
-        floating.describe(plan, &names::kept_description(&job.cluster.name, &job.service.name));
+        floating.describe(plan, &names::kept_description(&scope.cluster.name, &scope.service.name));
     }
-    leave(plan, job, tree)
+    leave(plan, scope, tree)
 }
 
 /// Deletes the floating IP if that is allowed, and tells whether it is.
 pub fn release(
     plan: &mut Plan,
-    job: &Job<'_>,
+    scope: &Scope<'_>,
     floating: &FloatingIp,
     balancer: Option<&Balancer>,
 ) -> bool {
-    let allowed = job.may_delete(floating, balancer);
+    let allowed = scope.may_delete(floating, balancer);
     if allowed {
         let write = Write::Delete(Resource::FloatingIp, (&floating.id).into());
         plan.push(FLOATING_IP, floating.label(), write).harm(Harm::ChangesAddress);
@@ -77,11 +79,11 @@ pub fn release(
     allowed
 }
 
-pub fn balancer(plan: &mut Plan, job: &Job<'_>, tree: &Tree) {
+pub fn balancer(plan: &mut Plan, scope: &Scope<'_>, tree: &Tree) {
     let balancer = &tree.balancer;
     let id = Ref::from(&balancer.id);
     // The children of a failed balancer cannot be written to.
-    let cascade = job.settings.cascade_delete || balancer.provisioning_status == State::Error;
+    let cascade = scope.settings.cascade_delete || balancer.provisioning_status == State::Error;
     if !cascade {
         children(plan, &Vec::from_iter(&tree.listeners), &Vec::from_iter(&tree.pools), &id);
     }
@@ -116,23 +118,24 @@ pub fn children(plan: &mut Plan, listeners: &[&Listener], pools: &[&Pool], balan
 }
 
 /// The last Service to leave deletes a balancer, unless it was made by hand or others listen on it.
-fn goes(job: &Job<'_>, tree: &Tree) -> bool {
+fn goes(scope: &Scope<'_>, tree: &Tree) -> bool {
     let balancer = &tree.balancer;
     let described = names::parse_balancer_description(&balancer.description);
     let made_for_a_service = balancer.name.starts_with(SERVICE_PREFIX)
         || (names::is_legacy(&balancer.name)
-            && described.is_some_and(|(c, _)| job.is_own_cluster(c)));
-    let alone = tree.listeners.iter().all(|listener| job.owns_listener(balancer, listener));
-    let last_sharer = job.has_own_tag(&balancer.tags) && made_for_a_service && alone;
-    (job.is_owner(balancer) || last_sharer) && !job.is_shared(tree)
+            && described.is_some_and(|(c, _)| scope.is_own_cluster(c)));
+    let alone = tree.listeners.iter().all(|listener| scope.owns_listener(balancer, listener));
+    let last_sharer = scope.has_own_tag(&balancer.tags) && made_for_a_service && alone;
+    (scope.is_owner(balancer) || last_sharer) && !scope.is_shared(tree)
 }
 
-fn leave(plan: &mut Plan, job: &Job<'_>, tree: &Tree) -> Result<(), Failure> {
+fn leave(plan: &mut Plan, scope: &Scope<'_>, tree: &Tree) -> Result<(), Failure> {
     let (balancer, before) = (&tree.balancer, plan.steps.len());
-    children(plan, &job.listeners(tree), &job.pools(tree), &(&balancer.id).into());
-    if job.has_own_tag(&balancer.tags) {
+    children(plan, &scope.listeners(tree), &scope.pools(tree), &(&balancer.id).into());
+    if scope.has_own_tag(&balancer.tags) {
         let tags = balancer.tags.iter().map(String::as_str);
-        let mut tags: Vec<_> = tags.filter(|tag| !tag.is_empty() && !job.is_own_tag(tag)).collect();
+        let mut tags: Vec<_> =
+            tags.filter(|tag| !tag.is_empty() && !scope.is_own_tag(tag)).collect();
         if tags.is_empty() {
             // Older releases of Octavia take an empty list for no change.
             tags.push("");
@@ -151,11 +154,11 @@ fn leave(plan: &mut Plan, job: &Job<'_>, tree: &Tree) -> Result<(), Failure> {
 }
 
 /// Under a wrong cluster name nothing would be found, and all of it would be left behind.
-fn check_cluster_name(job: &Job<'_>, remains: &Remains) -> Result<(), Failure> {
-    let promised = job.promised();
+fn check_cluster_name(scope: &Scope<'_>, remains: &Remains) -> Result<(), Failure> {
+    let promised = scope.promised();
     for tree in &remains.trees {
         let in_status = tree.addresses().any(|address| promised.contains(&address));
-        checks::check_cluster_name(job, tree, in_status && checks::has_rival_port(job, tree))?;
+        checks::check_cluster_name(scope, tree, in_status && checks::has_rival_port(scope, tree))?;
     }
     let in_use = |f: &&FloatingIp| {
         f.port_id.is_some() && f.floating_ip_address.is_some_and(|a| promised.contains(&a))
@@ -167,10 +170,10 @@ fn check_cluster_name(job: &Job<'_>, remains: &Remains) -> Result<(), Failure> {
         remains.holder.iter().map(|b| (BALANCER, b.id.clone(), names::parse_balancer(&b.name)));
     for (kind, label, mark) in floating.chain(holder) {
         if let Some((cluster, service)) = mark
-            && service == job.service.name
-            && !job.is_own_cluster(cluster)
+            && service == scope.service.name
+            && !scope.is_own_cluster(cluster)
         {
-            return Err(checks::wrong_cluster_name(job, &format!("{kind} {label}"), cluster));
+            return Err(checks::wrong_cluster_name(scope, &format!("{kind} {label}"), cluster));
         }
     }
     Ok(())

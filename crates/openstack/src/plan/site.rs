@@ -8,13 +8,15 @@ use kubelane_rest::printable;
 use serde_json::{Value, json};
 
 use crate::{
-    annotations::{ID, RELEASE, RENAME},
     failure::{Failure, refuse},
     features::{Feature, Features},
-    job::{Job, balancer_id, published},
-    observe::Observed,
+    observed::Observed,
     resources::{Balancer, Subnet},
-    wanted::{Exposure, Wanted},
+    scope::{Scope, balancer_id, published},
+    wanted::{
+        Exposure, Wanted,
+        annotations::{ID, RELEASE, RENAME},
+    },
 };
 
 pub struct Site {
@@ -43,28 +45,28 @@ impl Site {
     }
 
     pub fn choose(
-        job: &Job<'_>,
+        scope: &Scope<'_>,
         wanted: &Wanted<'_>,
-        seen: &Observed,
+        observed: &Observed,
         features: Features,
     ) -> Result<Self, Failure> {
-        check_none_exists(job, seen)?;
+        check_none_exists(scope, observed)?;
         if wanted.nodes.is_empty() {
             refuse!("no node can be a member; check the nodes' labels and the node-selector");
         }
         let site = match &wanted.networks.vip_port {
-            Some(port) => Self::on_port(port, wanted, seen)?,
-            None => Self::in_subnets(job, wanted, seen, features)?,
+            Some(port) => Self::on_port(port, wanted, observed)?,
+            None => Self::in_subnets(scope, wanted, observed, features)?,
         };
-        for address in job.promised() {
-            let floating = seen.loose.published.as_ref().and_then(|f| f.floating_ip_address);
+        for address in scope.promised() {
+            let floating = observed.loose.published.as_ref().and_then(|f| f.floating_ip_address);
             let family = Family::of(address);
             let asked = (wanted.requested).is_some_and(|r| r != address && family.holds(r))
                 || wanted.families().all(|wanted| wanted != family);
             if !site.holds(address) && floating != Some(address) && !asked {
                 refuse!(
                     "no load balancer is named {}, and a new one could not have the published address {address}. Check --cluster-name; to accept a new address, annotate the Service with {RELEASE}={address}",
-                    job.name
+                    scope.name
                 );
             }
         }
@@ -79,8 +81,8 @@ impl Site {
         self.vips.iter().any(|vip| vip.address == Some(address))
     }
 
-    fn on_port(id: &str, wanted: &Wanted<'_>, seen: &Observed) -> Result<Self, Failure> {
-        let Some(port) = &seen.vip_port else { refuse!("port {id} (port-id) does not exist") };
+    fn on_port(id: &str, wanted: &Wanted<'_>, observed: &Observed) -> Result<Self, Failure> {
+        let Some(port) = &observed.vip_port else { refuse!("port {id} (port-id) does not exist") };
         let Some(fixed) = port.addresses().find(|(address, _)| wanted.family.holds(*address))
         else {
             refuse!("port {id} (port-id) has no {} address", wanted.family.as_str());
@@ -93,21 +95,22 @@ impl Site {
     }
 
     fn in_subnets(
-        job: &Job<'_>,
+        scope: &Scope<'_>,
         wanted: &Wanted<'_>,
-        seen: &Observed,
+        observed: &Observed,
         features: Features,
     ) -> Result<Self, Failure> {
         let networks = &wanted.networks;
-        let requested =
-            wanted.requested.filter(|_| !wanted.floats() && !keeps_floating(job, wanted, seen));
-        let Some(main) = pick(job, seen, wanted.family, requested) else {
+        let requested = wanted
+            .requested
+            .filter(|_| !wanted.floats() && !keeps_floating(scope, wanted, observed));
+        let Some(main) = pick(scope, observed, wanted.family, requested) else {
             let family = wanted.family.as_str();
             match (&networks.vip_subnet, &networks.vip_network, requested) {
-                (.., Some(address)) if !seen.vip_subnets.is_empty() => {
+                (.., Some(address)) if !observed.vip_subnets.is_empty() => {
                     refuse!("spec.loadBalancerIP {address} is outside the subnet of the VIP")
                 }
-                (Some(id), ..) if seen.vip_subnets.is_empty() => {
+                (Some(id), ..) if observed.vip_subnets.is_empty() => {
                     refuse!("subnet {id} (subnet-id) does not exist")
                 }
                 (Some(id), ..) => refuse!("the network of subnet {id} has no {family} subnet"),
@@ -118,13 +121,13 @@ impl Site {
             }
         };
         let second = wanted.second_family.filter(|_| features.has(Feature::AdditionalVips));
-        let second = second.and_then(|family| pick(job, seen, family, None));
+        let second = second.and_then(|family| pick(scope, observed, family, None));
 
         // Given only a network, Octavia picks an IPv4 subnet that has room.
         let free_choice = networks.vip_subnet.is_none()
             && networks.vip_network.is_some()
             && (main.family, main.address) == (Family::V4, None)
-            && !job.settings.manage_security_groups;
+            && !scope.settings.manage_security_groups;
         let mut request = match &networks.vip_network {
             Some(network) if free_choice => json!({ "vip_network_id": network }),
             _ => json!({ "vip_subnet_id": main.subnet }),
@@ -143,16 +146,22 @@ impl Site {
 }
 
 /// Whether `internal-lb` has to leave a published floating IP in place.
-pub fn keeps_floating(job: &Job<'_>, wanted: &Wanted<'_>, seen: &Observed) -> bool {
-    let attached = seen.tree.iter().flat_map(|tree| &tree.floating);
-    let mut addresses = attached.chain(&seen.loose.published).filter_map(|f| f.floating_ip_address);
+pub fn keeps_floating(scope: &Scope<'_>, wanted: &Wanted<'_>, observed: &Observed) -> bool {
+    let attached = observed.tree.iter().flat_map(|tree| &tree.floating);
+    let mut addresses =
+        attached.chain(&observed.loose.published).filter_map(|f| f.floating_ip_address);
     wanted.exposure == Exposure::Forced
-        && addresses.any(|address| job.promised().contains(&address))
+        && addresses.any(|address| scope.promised().contains(&address))
 }
 
 /// Takes the requested address, else a published one that lies in a subnet, else any.
-fn pick(job: &Job<'_>, seen: &Observed, family: Family, requested: Option<IpAddr>) -> Option<Vip> {
-    let mut subnets = seen.vip_subnets.iter().filter(|subnet| subnet.is(family));
+fn pick(
+    scope: &Scope<'_>,
+    observed: &Observed,
+    family: Family,
+    requested: Option<IpAddr>,
+) -> Option<Vip> {
+    let mut subnets = observed.vip_subnets.iter().filter(|subnet| subnet.is(family));
     let around = |address| {
         let subnet: &Subnet = subnets.clone().find(|subnet| subnet.holds(address))?;
         Some(Vip::at((address, &subnet.id)))
@@ -160,17 +169,17 @@ fn pick(job: &Job<'_>, seen: &Observed, family: Family, requested: Option<IpAddr
     if let Some(address) = requested {
         return around(address);
     }
-    let kept = job.promised().into_iter().find_map(around);
+    let kept = scope.promised().into_iter().find_map(around);
     kept.or_else(|| Some(Vip { family, address: None, subnet: subnets.next()?.id.clone() }))
 }
 
 /// Refuses a new balancer where the signs are that the Service has one, or means another's.
-fn check_none_exists(job: &Job<'_>, seen: &Observed) -> Result<(), Failure> {
-    let promised = job.promised();
-    let floating = seen.loose.published.as_ref();
+fn check_none_exists(scope: &Scope<'_>, observed: &Observed) -> Result<(), Failure> {
+    let promised = scope.promised();
+    let floating = observed.loose.published.as_ref();
     let floating =
         floating.filter(|f| f.floating_ip_address.is_some_and(|a| promised.contains(&a)));
-    let taken = match (floating, &seen.holder) {
+    let taken = match (floating, &observed.holder) {
         (Some(floating), _) => floating.port_id.as_ref().map(|port| format!("port {port}")),
         (_, Some(holder)) => Some(format!("load balancer {}", printable(&holder.name))),
         _ => None,
@@ -178,29 +187,29 @@ fn check_none_exists(job: &Job<'_>, seen: &Observed) -> Result<(), Failure> {
     if let (Some(holder), Some(address)) = (taken, promised.first()) {
         refuse!(
             "no load balancer of this cluster is named {}, but the published address {address} is in use on {holder}. Check --cluster-name (after a change, annotate the Service with {RENAME}), or name the balancer in {ID}; to accept a new address, annotate with {RELEASE}={address}",
-            job.name
+            scope.name
         );
     }
     if let ([Ingress::Hostname(name), ..], []) =
-        (&job.service.ingress[..], &published(job.service)[..])
-        && job.released().all(|released| released != name)
+        (&scope.service.ingress[..], &published(scope.service)[..])
+        && scope.released().all(|released| released != name)
     {
         refuse!(
             "no load balancer is named {}, though the Service publishes {name}. Check --cluster-name; to accept a new address, annotate the Service with {RELEASE}={name}",
-            job.name
+            scope.name
         );
     }
-    let Some(id) = job.balancer_id() else { return Ok(()) };
+    let Some(id) = scope.balancer_id() else { return Ok(()) };
     // Only its owner may build a vanished balancer again.
-    let alone = job.others().all(|other| balancer_id(other) != Some(id));
-    let was_owner = match &seen.loose.published {
+    let alone = scope.others().all(|other| balancer_id(other) != Some(id));
+    let was_owner = match &observed.loose.published {
         Some(floating) => {
-            job.allocated(floating, None)
-                || (alone && floating.floating_ip_address == job.requested())
+            scope.allocated(floating, None)
+                || (alone && floating.floating_ip_address == scope.requested())
         }
-        None => alone && !job.service.ingress.is_empty(),
+        None => alone && !scope.service.ingress.is_empty(),
     };
-    if !was_owner && seen.discarded.iter().all(|tree| tree.balancer.id != id) {
+    if !was_owner && observed.discarded.iter().all(|tree| tree.balancer.id != id) {
         refuse!(
             "load balancer {id} does not exist; correct the annotation {ID}, or remove it to get a balancer of the Service's own"
         );

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{call, resource::Service};
-use crate::config::{Connection, Identity, Named, Scope};
+use crate::settings::{Connection, Identity, Named, Scope};
 
 pub struct Token {
     pub header: HeaderValue,

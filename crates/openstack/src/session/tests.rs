@@ -11,7 +11,7 @@ use kubelane_rest::{
 use serde_json::json;
 
 use super::*;
-use crate::config::Config;
+use crate::settings::Config;
 
 const TOKENS: &str = "POST /identity/v3/auth/tokens";
 const POOLS: &str = "GET /lb/v2.0/lbaas/pools";

@@ -3,7 +3,7 @@ use kubelane_model::{Family, Name, Protocol};
 use serde_json::{Value, json};
 
 use super::world::{NONE, World, assert_has, port};
-use crate::annotations::{ID, INTERNAL, RELEASE};
+use crate::wanted::annotations::{ID, INTERNAL, RELEASE};
 
 #[test]
 fn the_internal_annotation_flips_a_live_service_both_ways() {

@@ -3,8 +3,8 @@ use serde_json::json;
 
 use super::world::{NONE, WEB, World, assert_has};
 use crate::{
-    annotations::{ADDRESS, ID, INTERNAL, SOURCE_RANGES},
-    config::{ContainerStore, Placement},
+    settings::{ContainerStore, Placement},
+    wanted::annotations::{ADDRESS, ID, INTERNAL, SOURCE_RANGES},
 };
 
 #[test]

@@ -8,7 +8,7 @@ use super::{
     memory_cloud::PENDING,
     world::{NONE, WEB, World},
 };
-use crate::annotations::{ADDRESS, ID};
+use crate::wanted::annotations::{ADDRESS, ID};
 
 #[test]
 fn f14_a_balancer_in_error_is_rebuilt_only_if_it_never_had_a_published_address() {

@@ -120,7 +120,7 @@ fn a_slow_write_to_one_port_delays_no_write_to_another() {
     let (reporter, _reports) = Reporter::channel();
     let (cluster, permit) = (Default::default(), world.permit.clone());
     let batch = Batch { services: Vec::new(), cluster, permit, reporter };
-    let [web, api] = [0, 1].map(|index| world.job(&world.cluster.services[index]));
+    let [web, api] = [0, 1].map(|index| world.scope(&world.cluster.services[index]));
     let mut slow = Box::pin(reconcile(&world.cloud, &web, &batch, &world.memory));
     assert!(slow.as_mut().now_or_never().is_none());
     let other = reconcile(&world.cloud, &api, &batch, &world.memory).now_or_never();

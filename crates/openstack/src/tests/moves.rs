@@ -6,7 +6,7 @@ use super::{
     memory_cloud::text,
     world::{NONE, WEB, World},
 };
-use crate::annotations::ID;
+use crate::wanted::annotations::ID;
 
 /// Gives `api` a balancer of its own, and returns its id.
 fn add_host(world: &mut World) -> String {

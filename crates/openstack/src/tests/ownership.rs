@@ -7,8 +7,8 @@ use super::{
     world::{NONE, WEB, World, assert_has},
 };
 use crate::{
-    annotations::{ADDRESS, ID, INTERNAL, RENAME},
     names,
+    wanted::annotations::{ADDRESS, ID, INTERNAL, RENAME},
 };
 
 #[test]

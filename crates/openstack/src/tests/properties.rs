@@ -15,9 +15,11 @@ use super::{
     world::{WEB, World, port},
 };
 use crate::{
-    annotations::{INTERNAL, KEYS, RELEASE, RENAME, SOURCE_RANGES},
     memory::Memory,
-    wanted::Wanted,
+    wanted::{
+        Wanted,
+        annotations::{INTERNAL, KEYS, RELEASE, RENAME, SOURCE_RANGES},
+    },
 };
 
 #[derive(Clone, Debug)]
@@ -199,7 +201,7 @@ proptest! {
         let mut world = World::serving(&[]);
         world.annotate("web", &[(key, &value)]);
         let service = world.web().clone();
-        if let Err(invalid) = Wanted::new(&world.job(&service)) {
+        if let Err(invalid) = Wanted::of(&world.scope(&service)) {
             prop_assert!(invalid.field.ends_with(key), "{}", invalid);
         }
         world.pass("web");

@@ -4,7 +4,7 @@ use kubelane_daemon::metrics::Page;
 use serde_json::json;
 
 use super::world::{WEB, World};
-use crate::{OpenStack, annotations::ID, orphans::orphans, preview::preview, trace::trace};
+use crate::{OpenStack, orphans::orphans, preview::preview, trace::trace, wanted::annotations::ID};
 
 fn orphan_kinds(world: &World) -> Vec<&'static str> {
     let found = orphans(&world.cloud, &world.cluster).now_or_never().unwrap().unwrap();
@@ -20,8 +20,8 @@ fn hops(world: &World) -> Vec<String> {
             .chain(hop.next.iter().flat_map(flatten))
             .collect()
     }
-    let job = world.job(&world.cluster.services[0]);
-    trace(&world.cloud, &job).now_or_never().unwrap().unwrap().iter().flat_map(flatten).collect()
+    let scope = world.scope(&world.cluster.services[0]);
+    trace(&world.cloud, &scope).now_or_never().unwrap().unwrap().iter().flat_map(flatten).collect()
 }
 
 #[test]
@@ -48,11 +48,12 @@ fn a_preview_lists_a_refusal_beside_the_other_plans_but_fails_with_the_cloud() {
     let mut world = World::new();
     world.add_service("api", 81);
     world.annotate("web", &[("connection-limit", "many")]);
-    let jobs: Vec<_> = world.cluster.services.iter().map(|service| world.job(service)).collect();
-    let found = preview(&world.cloud, &jobs).now_or_never().unwrap().unwrap();
+    let scopes: Vec<_> =
+        world.cluster.services.iter().map(|service| world.scope(service)).collect();
+    let found = preview(&world.cloud, &scopes).now_or_never().unwrap().unwrap();
     assert_eq!((found.refusals[0].0.name(), found.changes.len()), ("web", 2));
     world.state().broken = Some("balancer");
-    assert!(preview(&world.cloud, &jobs).now_or_never().unwrap().is_err());
+    assert!(preview(&world.cloud, &scopes).now_or_never().unwrap().is_err());
 }
 
 #[test]

@@ -8,25 +8,25 @@ use std::{
 use futures_util::FutureExt;
 use kubelane_controller::{
     AddressKind, Batch, Change, Cluster, Ingress, Intent, Node, Outcome, Permit, Port, Report,
-    Reporter, Service,
+    Reporter, Service, samples,
 };
-use kubelane_model::{Family, Name, Protocol};
+use kubelane_model::{Name, Protocol};
 use serde_json::{Value, json};
 
 use super::memory_cloud::{MemoryCloud, State, merge, text};
 use crate::{
-    annotations::{ID, PREFIX},
-    config::{LoadBalancerSettings, Placement},
-    job::{Job, published},
     memory::Memory,
     preview::preview,
     reconcile::reconcile,
+    scope::{Scope, published},
+    settings::{Placement, Settings},
+    wanted::annotations::{ID, PREFIX},
 };
 
 pub struct World {
     pub cloud: MemoryCloud,
     pub cluster: Cluster,
-    pub settings: LoadBalancerSettings,
+    pub settings: Settings,
     pub classes: BTreeMap<String, Placement>,
     pub memory: Memory,
     pub permit: Permit,
@@ -67,7 +67,7 @@ pub const WEB: &str = "kube_service_prod_shop_web";
 impl World {
     /// Two nodes, and the Service `shop/web` on TCP port 80, which has no balancer yet.
     pub fn new() -> Self {
-        let mut settings = LoadBalancerSettings::default();
+        let mut settings = Settings::default();
         settings.placement.subnet_id = Some("v4".into());
         settings.placement.floating_network_id = Some("public".into());
         let mut world = Self {
@@ -127,21 +127,11 @@ impl World {
         self.cluster.services.retain(|service| service.name.name() != name);
         self.state().serial += 1;
         let serial = self.state().serial;
+        let uid = format!("{serial:08x}-1111-2222-3333-444444444444");
         self.cluster.services.push(Arc::new(Service {
-            name: Name::new("shop", name),
-            uid: format!("{serial:08x}-1111-2222-3333-444444444444"),
             created: serial.into(),
-            intent: Intent::Ensure,
-            labels: BTreeMap::new(),
-            annotations: BTreeMap::new(),
             ports: vec![port(Protocol::Tcp, number)],
-            families: vec![Family::V4],
-            local: false,
-            health_check_node_port: None,
-            affinity: false,
-            load_balancer_ip: None,
-            source_ranges: Vec::new(),
-            ingress: Vec::new(),
+            ..samples::service(Name::new("shop", name), uid)
         }));
     }
 
@@ -176,9 +166,9 @@ impl World {
         }
     }
 
-    pub fn job<'a>(&'a self, service: &'a Service) -> Job<'a> {
+    pub fn scope<'a>(&'a self, service: &'a Service) -> Scope<'a> {
         let recollection = self.memory.recall(&service.uid);
-        Job::new(service, &self.cluster, &self.settings, &self.classes, recollection)
+        Scope::new(service, &self.cluster, &self.settings, &self.classes, recollection)
     }
 
     /// One pass. If it ends well, it has announced exactly what the preview listed.
@@ -186,8 +176,8 @@ impl World {
     pub fn pass(&mut self, name: &str) -> Pass {
         let mut service = self.service(name).clone();
         self.state().settle();
-        let (jobs, written) = ([self.job(&service)], self.state().writes.len());
-        let foreseen = preview(&self.cloud, &jobs).now_or_never().unwrap();
+        let (scopes, written) = ([self.scope(&service)], self.state().writes.len());
+        let foreseen = preview(&self.cloud, &scopes).now_or_never().unwrap();
         assert_eq!(self.state().writes.len(), written, "a preview wrote");
 
         let (reporter, mut reports) = Reporter::channel();
@@ -195,7 +185,7 @@ impl World {
         let batch = Batch { services: Vec::new(), cluster, permit, reporter };
         self.state().reads = 0;
         let (outcome, _) =
-            reconcile(&self.cloud, &jobs[0], &batch, &self.memory).now_or_never().unwrap();
+            reconcile(&self.cloud, &scopes[0], &batch, &self.memory).now_or_never().unwrap();
         let (reads, writes) = {
             let state = self.state();
             (state.reads, state.writes[written..].to_vec())

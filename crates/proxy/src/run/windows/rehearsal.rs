@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use kubelane_hns::{Dll, Error, Finding, Plane};
+use kubelane_hns::{DataPlane, Dll, Error, Finding};
 
 use super::{node_ips, settings};
 use crate::{
@@ -25,7 +25,7 @@ pub fn preview(config: &Config, preview: &mut Preview) -> Result<(), RunError> {
 
 fn rehearse(config: &Config, preview: &mut Preview) -> Result<(), RunError> {
     let settings = settings(config)?;
-    let mut plane = Plane::open(Dll::load()?, settings)?;
+    let mut plane = DataPlane::open(Dll::load()?, settings)?;
     let delivery = read_cluster(config, plane.version().abilities(), preview)?;
     plane.set_node_ips(&node_ips(&delivery.identity));
     plane.update(&delivery.checkout.updates);

@@ -12,7 +12,7 @@ use std::{
 };
 
 use kubelane_daemon::logs::chain;
-use kubelane_hns::{Backlog, Dll, Error, Failure, Finding, Plane, Report, Settings};
+use kubelane_hns::{Backlog, DataPlane, Dll, Error, Failure, Finding, Report, Settings};
 use kubelane_model::Checkout;
 use kubelane_source::{EventType, ObjectRef};
 use tracing::{debug, info, warn};
@@ -41,7 +41,7 @@ impl Writer {
     pub fn run(self, dll: Dll, settings: &Settings) -> Result<Infallible, RunError> {
         let mut state = State::default();
         let mut plane = loop {
-            match self.check(&mut state, self.calling(|| Plane::open(dll, settings.clone())))? {
+            match self.check(&mut state, self.calling(|| DataPlane::open(dll, settings.clone())))? {
                 Some(plane) => break plane,
                 None => thread::sleep(PAUSE),
             }
@@ -63,7 +63,7 @@ impl Writer {
         }
     }
 
-    fn accept(&self, plane: &mut Plane<Dll>, state: &mut State, delivery: Delivery) {
+    fn accept(&self, plane: &mut DataPlane<Dll>, state: &mut State, delivery: Delivery) {
         let Delivery { checkout, identity, .. } = delivery;
         plane.set_node_ips(&node_ips(&identity));
         plane.update(&checkout.updates);
@@ -74,7 +74,7 @@ impl Writer {
         });
     }
 
-    fn round(&self, plane: &mut Plane<Dll>, state: &mut State) -> Result<(), RunError> {
+    fn round(&self, plane: &mut DataPlane<Dll>, state: &mut State) -> Result<(), RunError> {
         let Wiring { health, metrics, service_health, .. } = &self.wiring;
         let started = Instant::now();
         health.write_started(started);
@@ -126,7 +126,7 @@ impl Writer {
         Ok(())
     }
 
-    fn publish(&self, plane: &Plane<Dll>, report: &Report) {
+    fn publish(&self, plane: &DataPlane<Dll>, report: &Report) {
         let Wiring { metrics, recorder, .. } = &self.wiring;
         report.steps.iter().for_each(|step| debug!("{step}"));
         if report.drifted {

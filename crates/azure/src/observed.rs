@@ -1,0 +1,102 @@
+//! What was last read from Azure.
+
+use std::collections::BTreeMap;
+
+use kubelane_rest::{Error, ErrorKind};
+use serde_json::Value;
+
+use crate::{
+    arm::ResourceId,
+    json::{Body, STATE},
+};
+
+#[derive(Clone, Default)]
+pub struct Observed {
+    /// By path, in lower case.
+    readings: BTreeMap<String, (Read, Result<Found, Error>)>,
+    pub zones: Option<Result<Vec<String>, Error>>,
+}
+
+/// Resources by name, in lower case.
+pub type Found = BTreeMap<String, Resource>;
+
+#[derive(Clone, Debug)]
+pub struct Resource {
+    pub id: ResourceId,
+    pub body: Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Read {
+    One(ResourceId),
+    List(ResourceId),
+    /// Those of a region.
+    Zones(String),
+}
+
+impl Observed {
+    /// None if it has not been read.
+    pub fn reading(&self, path: &ResourceId) -> Option<&Result<Found, Error>> {
+        self.readings.get(&path.as_str().to_ascii_lowercase()).map(|(_, found)| found)
+    }
+
+    pub fn reads(&self) -> Vec<Read> {
+        self.readings.values().map(|(read, _)| read.clone()).collect()
+    }
+
+    pub fn record(&mut self, read: Read, result: Result<Vec<Value>, Error>) {
+        let (Read::One(path) | Read::List(path)) = &read else {
+            let zone = |zone: &Value| zone.as_str().map(str::to_owned);
+            self.zones = Some(result.map(|zones| zones.iter().filter_map(zone).collect()));
+            return;
+        };
+        let resource = |body: Value| {
+            let text = || format!("reading {path}: a resource in the answer has no valid id");
+            let id = ResourceId::parse(body.id())
+                .ok_or_else(|| Error::new(ErrorKind::Unavailable, text()))?;
+            Ok((id.name().to_ascii_lowercase(), Resource { id, body }))
+        };
+        let found = result.and_then(|bodies| bodies.into_iter().map(resource).collect());
+        self.readings.insert(path.as_str().to_ascii_lowercase(), (read, found));
+    }
+
+    pub fn body(&self, id: &ResourceId) -> Option<&Value> {
+        let (path, name) = self.place(id);
+        Some(&self.readings.get(&path)?.1.as_ref().ok()?.get(&name)?.body)
+    }
+
+    pub fn body_mut(&mut self, id: &ResourceId) -> Option<&mut Value> {
+        let (found, name) = self.found_mut(id)?;
+        Some(&mut found.get_mut(&name)?.body)
+    }
+
+    /// Replaces or removes a resource in the reading that covers it.
+    pub fn replace(&mut self, id: &ResourceId, body: Option<Value>) {
+        let Some((found, name)) = self.found_mut(id) else { return };
+        match body {
+            Some(body) => found.insert(name, Resource { id: id.clone(), body }),
+            None => found.remove(&name),
+        };
+    }
+
+    /// Takes every running operation for ended.
+    pub fn settle(&mut self) {
+        let found = self.readings.values_mut().filter_map(|(_, found)| found.as_mut().ok());
+        for resource in found.flat_map(Found::values_mut).filter(|found| found.body.is_busy()) {
+            resource.body.set(STATE, "Succeeded".into());
+        }
+    }
+
+    fn found_mut(&mut self, id: &ResourceId) -> Option<(&mut Found, String)> {
+        let (path, name) = self.place(id);
+        Some((self.readings.get_mut(&path)?.1.as_mut().ok()?, name))
+    }
+
+    /// The path under which a resource was read, and its key there.
+    fn place(&self, id: &ResourceId) -> (String, String) {
+        let own = id.as_str().to_ascii_lowercase();
+        let (list, name) = own.rsplit_once('/').unwrap_or_default();
+        let path = if self.readings.contains_key(&own) { &own } else { list };
+        (path.to_owned(), name.to_owned())
+    }
+}

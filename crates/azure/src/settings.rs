@@ -1,0 +1,72 @@
+//! `azure.json`, the environment and the files they name, read into one value.
+
+mod balancer;
+mod connection;
+mod fields;
+mod limits;
+mod selector;
+mod tags;
+#[cfg(test)]
+mod tests;
+
+use std::env;
+
+pub use balancer::{
+    ExtendedLocation, LoadBalancerConfig, PoolType, ProbeMode, Settings, Sku, VmType,
+};
+pub use connection::Connection;
+pub(crate) use connection::{Cloud, Credential, Endpoints, secure_url};
+use kubelane_controller::CloudConfig;
+pub use kubelane_rest::settings::ConfigError;
+use kubelane_rest::settings::Node;
+pub(crate) use limits::Limits;
+pub use selector::Selector;
+pub use tags::parse_tags;
+
+use self::fields::{Fields, Notes};
+
+/// Holds the client certificate too, so a new one makes it unequal.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub connection: Connection,
+    pub settings: Settings,
+    /// Settings that have no effect, or probably not the one meant.
+    pub warnings: Vec<String>,
+}
+
+impl Config {
+    pub fn load(source: &CloudConfig) -> Result<Self, ConfigError> {
+        let name = source.to_string();
+        let text = source.read().map_err(|error| ConfigError::new(&name, None, error))?;
+        Self::parse(&name, &text, &|variable| env::var(variable).ok())
+    }
+
+    /// `name` stands for the text in errors, and `env` looks up an environment variable.
+    pub fn parse(
+        name: &str,
+        text: &str,
+        env: &dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self, ConfigError> {
+        let root = Node::parse(name, text)?;
+        let notes = Notes::new(name);
+        let fields = Fields::root(&root, &notes)?;
+        let mut settings = Settings::read(&fields)?;
+        let env = |variable: &str| env(variable).filter(|value| !value.is_empty());
+        let connection = Connection::read(&fields, &settings, &env)?;
+        settings.azure_stack = connection.azure_stack;
+        fields.accept(UNUSED);
+        drop(fields);
+        Ok(Self { connection, settings, warnings: notes.finish() })
+    }
+}
+
+/// Known keys that we have no use for, and that look like ones we read.
+const UNUSED: &[&str] = &[
+    "cloudConfigType",
+    "cloudProviderBackoffJitter",
+    "cloudProviderBackoffMode",
+    "routeTableName",
+    "routeTableResourceGroup",
+    "routeUpdateIntervalInSeconds",
+    "useInstanceMetadata",
+];

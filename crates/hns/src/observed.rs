@@ -1,0 +1,175 @@
+//! What HNS holds, as far as we have read and written it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    ops::RangeInclusive,
+};
+
+use kubelane_model::Frontend;
+
+use crate::{
+    CallError, Endpoint, Guid, Kind, Shape, document::Listed, object::Network, plan::Scope,
+};
+
+#[derive(Debug)]
+pub struct Observed {
+    pub network: Network,
+    /// Objects that HNS lists, but that we have never managed to read.
+    pub unreadable: Unreadable,
+    /// Those of this network.
+    endpoints: BTreeMap<Guid, Seen<Endpoint>>,
+    /// Those of the whole host.
+    balancers: BTreeMap<Guid, Seen<Listed>>,
+    /// The load balancers that are another network's, or that no proxy wrote.
+    foreign: BTreeSet<Guid>,
+    by_address: BTreeSet<(IpAddr, Guid)>,
+    by_frontend: BTreeSet<(Frontend, Guid)>,
+    /// An endpoint, and a load balancer that lists it.
+    uses: BTreeSet<(Guid, Guid)>,
+    /// That flag is not in HNS's schema, and may not read back.
+    shows_external_flag: bool,
+}
+
+pub type Unreadable = BTreeMap<Guid, (Kind, CallError)>;
+
+/// An object as it reads, and as we sent it if that differs. Plans go by what was sent, so that
+/// nothing which HNS alters is rewritten for ever.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Seen<T> {
+    pub read: T,
+    sent: Option<Box<T>>,
+}
+
+impl<T: PartialEq + Clone> Seen<T> {
+    pub fn written(sent: T, read: T) -> Self {
+        Self { sent: (sent != read).then(|| sent.into()), read }
+    }
+
+    /// What we sent counts for as long as the object reads as it first did.
+    pub fn found(read: T, earlier: Option<&Self>) -> Self {
+        let earlier = earlier.filter(|earlier| earlier.read == read);
+        Self { sent: earlier.and_then(|earlier| earlier.sent.clone()), read }
+    }
+
+    pub fn value(&self) -> &T {
+        self.sent.as_deref().unwrap_or(&self.read)
+    }
+}
+
+impl Observed {
+    pub fn new(network: Network) -> Self {
+        Self {
+            network,
+            unreadable: Unreadable::new(),
+            endpoints: BTreeMap::new(),
+            balancers: BTreeMap::new(),
+            foreign: BTreeSet::new(),
+            by_address: BTreeSet::new(),
+            by_frontend: BTreeSet::new(),
+            uses: BTreeSet::new(),
+            shows_external_flag: false,
+        }
+    }
+
+    pub fn endpoints(&self) -> &BTreeMap<Guid, Seen<Endpoint>> {
+        &self.endpoints
+    }
+
+    pub fn balancers(&self) -> &BTreeMap<Guid, Seen<Listed>> {
+        &self.balancers
+    }
+
+    pub fn everything(&self) -> Scope {
+        Scope {
+            frontends: self.by_frontend.iter().map(|(frontend, _)| *frontend).collect(),
+            addresses: self.by_address.iter().map(|(ip, _)| *ip).collect(),
+        }
+    }
+
+    pub fn endpoints_at(&self, ip: IpAddr) -> impl Iterator<Item = (Guid, &Endpoint)> {
+        self.by_address.range(under(ip)).map(|(_, id)| (*id, self.endpoints[id].value()))
+    }
+
+    /// The endpoint that stands for an address. Of several, a local one, else one in use.
+    pub fn endpoint_for(&self, ip: IpAddr) -> Option<(Guid, &Endpoint)> {
+        let unused = |id| self.users(id).next().is_none();
+        self.endpoints_at(ip).min_by_key(|(id, endpoint)| (endpoint.remote, unused(*id)))
+    }
+
+    pub fn endpoint_named(&self, name: &str) -> Option<&Endpoint> {
+        let mut endpoints = self.endpoints.values().map(Seen::value);
+        endpoints.find(|endpoint| !endpoint.remote && endpoint.name.as_deref() == Some(name))
+    }
+
+    pub fn balancers_at(&self, frontend: Frontend) -> impl Iterator<Item = Guid> {
+        self.by_frontend.range(under(frontend)).map(|(_, id)| *id)
+    }
+
+    pub fn balancer(&self, id: Guid) -> &Listed {
+        self.balancers[&id].value()
+    }
+
+    /// The load balancers that list an endpoint.
+    pub fn users(&self, endpoint: Guid) -> impl Iterator<Item = Guid> {
+        self.uses.range(under(endpoint)).map(|(_, id)| *id)
+    }
+
+    pub fn is_foreign(&self, balancer: Guid) -> bool {
+        self.foreign.contains(&balancer)
+    }
+
+    /// Such a one might list any endpoint.
+    pub fn has_unreadable_balancer(&self) -> bool {
+        self.unreadable.values().any(|(kind, _)| matches!(kind, Kind::Balancer))
+    }
+
+    pub fn lists_unreadable(&self, balancer: Guid) -> bool {
+        self.balancer(balancer).backends.iter().any(|id| self.unreadable.contains_key(id))
+    }
+
+    pub fn lists_deleted(&self, balancer: Guid) -> bool {
+        self.balancer(balancer).backends.iter().any(|id| !self.endpoints.contains_key(id))
+    }
+
+    pub fn has_shape(&self, balancer: Guid, wanted: Shape) -> bool {
+        let hidden = if self.shows_external_flag { 0 } else { Shape::EXTERNAL };
+        let plain = Shape { flags: wanted.flags & !hidden, ..wanted };
+        self.balancer(balancer).shape.is_some_and(|shape| shape == wanted || shape == plain)
+    }
+
+    pub fn put_endpoint(&mut self, id: Guid, endpoint: Seen<Endpoint>) {
+        self.remove_endpoint(id);
+        self.by_address.extend(endpoint.value().ips.iter().map(|ip| (*ip, id)));
+        self.endpoints.insert(id, endpoint);
+    }
+
+    pub fn remove_endpoint(&mut self, id: Guid) -> Option<Endpoint> {
+        let endpoint = self.endpoints.remove(&id)?.value().clone();
+        endpoint.ips.iter().for_each(|ip| _ = self.by_address.remove(&(*ip, id)));
+        Some(endpoint)
+    }
+
+    pub fn put_balancer(&mut self, id: Guid, balancer: Seen<Listed>, foreign: bool) {
+        self.remove_balancer(id);
+        let Listed { shape, backends } = balancer.value();
+        self.by_frontend.extend(shape.map(|shape| (shape.frontend, id)));
+        self.uses.extend(backends.iter().map(|endpoint| (*endpoint, id)));
+        self.foreign.extend((foreign || shape.is_none()).then_some(id));
+        self.shows_external_flag |=
+            balancer.read.shape.is_some_and(|shape| shape.flags & Shape::EXTERNAL != 0);
+        self.balancers.insert(id, balancer);
+    }
+
+    pub fn remove_balancer(&mut self, id: Guid) {
+        let Some(balancer) = self.balancers.remove(&id) else { return };
+        let Listed { shape, backends } = balancer.value();
+        shape.iter().for_each(|shape| _ = self.by_frontend.remove(&(shape.frontend, id)));
+        backends.iter().for_each(|endpoint| _ = self.uses.remove(&(*endpoint, id)));
+        self.foreign.remove(&id);
+    }
+}
+
+fn under<K: Copy>(key: K) -> RangeInclusive<(K, Guid)> {
+    (key, Guid::MIN)..=(key, Guid::MAX)
+}

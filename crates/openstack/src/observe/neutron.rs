@@ -1,0 +1,105 @@
+//! Looks up security groups, the nodes' ports and networks.
+
+use kubelane_model::Family;
+use kubelane_rest::ErrorKind;
+
+use crate::{
+    cloud::{Cloud, get, list},
+    failure::{Attempt, Failure},
+    names,
+    observed::Groups,
+    resources::{Group, Network, Port, Subnet, Tree},
+    scope::Scope,
+    session::Resource,
+    wanted::{Wanted, node_address, server_id},
+};
+
+pub const NETWORK_SEARCH: &str = "look for an external network";
+
+pub async fn groups(
+    cloud: &impl Cloud,
+    scope: &Scope<'_>,
+    mut ports: Vec<Port>,
+) -> Result<Groups, Failure> {
+    let name = names::group(scope.service);
+    let mut groups: Vec<Group> =
+        match list(cloud, Resource::SecurityGroup, &[("name", &name)]).await {
+            // Some clouds have no security groups at all.
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            found => found.attempt("look for the security group")?,
+        };
+    groups.retain(|group| group.name == name);
+    groups.sort_by(|a, b| (&a.created_at, &a.id).cmp(&(&b.created_at, &b.id)));
+    for group in &groups {
+        let users = list(cloud, Resource::Port, &[("security_groups", &group.id)]).await;
+        ports.extend(users.attempt("look for the security group's ports")?);
+    }
+    ports.sort_by(|a, b| a.id.cmp(&b.id));
+    ports.dedup_by(|a, b| a.id == b.id);
+    Ok(Groups { groups, ports })
+}
+
+/// The ports of the first `nodes` nodes that name a server.
+pub async fn node_ports(
+    cloud: &impl Cloud,
+    wanted: &Wanted<'_>,
+    nodes: usize,
+) -> Result<Vec<Port>, Failure> {
+    let servers = wanted.nodes.iter().filter_map(|node| server_id(node)).take(nodes);
+    let filters: Vec<_> = servers.map(|server| ("device_id", server)).collect();
+    let mut ports = Vec::new();
+    for filters in filters.chunks(SERVERS_PER_CALL) {
+        ports.extend(list(cloud, Resource::Port, filters).await.attempt("read the nodes' ports")?);
+    }
+    Ok(ports)
+}
+
+pub async fn node_subnet(
+    cloud: &impl Cloud,
+    scope: &Scope<'_>,
+    wanted: &Wanted<'_>,
+    tree: Option<&Tree>,
+    known: &[Port],
+) -> Result<Option<String>, Failure> {
+    let named = tree.is_some() && wanted.networks.member_subnet.is_some();
+    if !wanted.networks.is_unplaced() || named {
+        return Ok(None);
+    }
+    let in_use = tree.iter().flat_map(|tree| scope.pools(tree)).flat_map(|p| &p.members).find_map(
+        |member| {
+            member
+                .subnet_id
+                .clone()
+                .filter(|_| member.address.is_some_and(|a| wanted.family.holds(a)))
+        },
+    );
+    if in_use.is_some() {
+        return Ok(in_use);
+    }
+    let read = if known.is_empty() { node_ports(cloud, wanted, 3).await? } else { Vec::new() };
+    let mut addresses = wanted.nodes.iter().filter_map(|node| node_address(node, wanted.family));
+    let subnet_of = |address| known.iter().chain(&read).find_map(|port| port.subnet_of(address));
+    Ok(addresses.find_map(subnet_of).map(str::to_owned))
+}
+
+pub async fn subnets_of(cloud: &impl Cloud, network: &str) -> Result<Vec<Subnet>, Failure> {
+    list(cloud, Resource::Subnet, &[("network_id", network)]).await.attempt("read the subnets")
+}
+
+/// The first with an IPv4 subnet, or with one that the project may not read.
+pub async fn external_network(cloud: &impl Cloud) -> Result<Option<String>, Failure> {
+    let networks = list(cloud, Resource::Network, &[("router:external", "true")]).await;
+    let networks: Vec<Network> = networks.attempt(NETWORK_SEARCH)?;
+    for network in networks {
+        for id in &network.subnets {
+            let subnet = get(cloud, Resource::Subnet, id).await.attempt(NETWORK_SEARCH)?;
+            if subnet.is_none_or(|subnet: Subnet| subnet.is(Family::V4)) {
+                return Ok(Some(network.id));
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// Keeps the request line under the 4 KB that some servers allow.
+const SERVERS_PER_CALL: usize = 60;

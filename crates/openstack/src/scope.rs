@@ -1,0 +1,106 @@
+//! One Service in its cluster: all that a planner may look at, besides the cloud.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use kubelane_controller::{Cluster, Ingress, Service};
+use kubelane_model::parse_ip;
+
+use crate::{
+    memory::Recollection,
+    names,
+    resources::Tree,
+    settings::{Placement, Settings},
+    wanted::annotations::{self, Annotations, is_id},
+};
+
+pub struct Scope<'a> {
+    pub service: &'a Service,
+    pub cluster: &'a Cluster,
+    pub settings: &'a Settings,
+    pub classes: &'a BTreeMap<String, Placement>,
+    pub recollection: Recollection,
+    /// The name of the Service's own balancer, and its tag on any.
+    pub name: String,
+    pub legacy_name: String,
+    /// The same under the cluster's former name, if a rename is asked for.
+    pub former_name: Option<String>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(
+        service: &'a Service,
+        cluster: &'a Cluster,
+        settings: &'a Settings,
+        classes: &'a BTreeMap<String, Placement>,
+        recollection: Recollection,
+    ) -> Self {
+        let former = service.annotation(annotations::RENAME).filter(|name| *name != cluster.name);
+        Self {
+            service,
+            cluster,
+            settings,
+            classes,
+            recollection,
+            name: names::balancer(&cluster.name, &service.name),
+            legacy_name: names::legacy_balancer(service),
+            former_name: former.map(|former| names::balancer(former, &service.name)),
+        }
+    }
+
+    pub fn balancer_id(&self) -> Option<&'a str> {
+        balancer_id(self.service)
+    }
+
+    /// In the order in which they are looked for.
+    pub fn balancer_names(&self) -> impl Iterator<Item = &String> {
+        [&self.name].into_iter().chain(&self.former_name).chain([&self.legacy_name])
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = &'a Service> + use<'a> {
+        let uid = &self.service.uid;
+        self.cluster.services.iter().map(AsRef::as_ref).filter(move |other| other.uid != *uid)
+    }
+
+    /// Whether the Service's status leads to the balancer.
+    pub fn publishes(&self, tree: &Tree) -> bool {
+        let published = published(self.service);
+        tree.addresses().any(|address| published.contains(&address))
+    }
+
+    /// The published addresses that must not change.
+    pub fn promised(&self) -> Vec<IpAddr> {
+        let mut addresses = published(self.service);
+        addresses.retain(|address| !self.released().any(|text| parse_ip(text) == Some(*address)));
+        addresses
+    }
+
+    pub fn released(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.service.annotation(annotations::RELEASE).unwrap_or_default().split(',').map(str::trim)
+    }
+
+    pub fn requested(&self) -> Option<IpAddr> {
+        requested(self.service)
+    }
+
+    /// A misspelt `true` must not cost an address.
+    pub fn keeps_floating_ip(&self) -> bool {
+        Annotations(self.service).flag("keep-floatingip").unwrap_or(Some(true)) == Some(true)
+    }
+}
+
+pub fn balancer_id(service: &Service) -> Option<&str> {
+    service.annotation(annotations::ID).filter(|id| is_id(id))
+}
+
+pub fn requested(service: &Service) -> Option<IpAddr> {
+    parse_ip(service.load_balancer_ip.as_deref()?.trim())
+}
+
+/// Behind a hostname only the annotation tells. Alone it proves nothing: manifests get copied.
+pub fn published(service: &Service) -> Vec<IpAddr> {
+    let address = |ingress: &Ingress| match ingress {
+        Ingress::Ip(address, _) => Some(*address),
+        Ingress::Hostname(_) => parse_ip(service.annotation(annotations::ADDRESS)?),
+    };
+    service.ingress.iter().filter_map(address).collect()
+}

@@ -1,0 +1,133 @@
+//! The sections `[LoadBalancer]` and `[LoadBalancerClass]`.
+
+use std::time::Duration;
+
+use super::{ConfigError, section::Section};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub enabled: bool,
+    pub cascade_delete: bool,
+    pub internal_lb: bool,
+    pub create_monitor: bool,
+    pub manage_security_groups: bool,
+    pub enable_ingress_hostname: bool,
+    pub provider_requires_serial_api_calls: bool,
+    pub lb_provider: String,
+    pub lb_method: String,
+    pub monitor_delay: Duration,
+    pub monitor_timeout: Duration,
+    pub monitor_max_retries: u32,
+    pub monitor_max_retries_down: u32,
+    pub ingress_hostname_suffix: String,
+    pub max_shared_lb: usize,
+    pub container_store: ContainerStore,
+    pub flavor_id: Option<String>,
+    pub availability_zone: Option<String>,
+    pub node_selector: Option<String>,
+    pub default_tls_container_ref: Option<String>,
+    pub placement: Placement,
+}
+
+/// Where TLS certificates are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ContainerStore {
+    Barbican,
+    External,
+}
+
+/// The networks that a balancer uses. A class holds just these.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Placement {
+    pub subnet_id: Option<String>,
+    pub network_id: Option<String>,
+    pub member_subnet_id: Option<String>,
+    pub floating_network_id: Option<String>,
+    pub floating_subnet_id: Option<String>,
+    pub floating_subnet: Option<String>,
+    pub floating_subnet_tags: Option<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let mut empty = Section::new("", "", [].into_iter());
+        Self::read(&mut empty).expect("every key has a default")
+    }
+}
+
+impl Settings {
+    pub(super) fn read(keys: &mut Section) -> Result<Self, ConfigError> {
+        keys.parsed("lb-version", "v2", |text| matches!(text, "" | "v2").then_some(()))?;
+        let store = keys.parsed("container-store", "barbican or external", |text| match text {
+            "" | "barbican" => Some(ContainerStore::Barbican),
+            "external" => Some(ContainerStore::External),
+            _ => None,
+        })?;
+        let seconds = Duration::from_secs;
+        let settings = Self {
+            enabled: keys.flag("enabled")?.unwrap_or(true),
+            cascade_delete: keys.flag("cascade-delete")?.unwrap_or(true),
+            internal_lb: keys.flag("internal-lb")?.unwrap_or(false),
+            create_monitor: keys.flag("create-monitor")?.unwrap_or(false),
+            manage_security_groups: keys.flag("manage-security-groups")?.unwrap_or(false),
+            enable_ingress_hostname: keys.flag("enable-ingress-hostname")?.unwrap_or(false),
+            provider_requires_serial_api_calls: keys
+                .flag("provider-requires-serial-api-calls")?
+                .unwrap_or(false),
+            lb_provider: keys.text("lb-provider")?.unwrap_or("amphora".into()),
+            lb_method: keys.text("lb-method")?.unwrap_or("ROUND_ROBIN".into()),
+            monitor_delay: keys.duration("monitor-delay")?.unwrap_or(seconds(5)),
+            monitor_timeout: keys.duration("monitor-timeout")?.unwrap_or(seconds(3)),
+            monitor_max_retries: keys.number("monitor-max-retries")?.unwrap_or(1),
+            monitor_max_retries_down: keys.number("monitor-max-retries-down")?.unwrap_or(3),
+            ingress_hostname_suffix: keys
+                .text("ingress-hostname-suffix")?
+                .unwrap_or("nip.io".into()),
+            max_shared_lb: keys.number("max-shared-lb")?.unwrap_or(2) as usize,
+            container_store: store.unwrap_or(ContainerStore::Barbican),
+            flavor_id: keys.text("flavor-id")?,
+            availability_zone: keys.text("availability-zone")?,
+            node_selector: keys.text("node-selector")?,
+            default_tls_container_ref: keys.text("default-tls-container-ref")?,
+            placement: Placement::read(keys)?,
+        };
+        settings.warn_of_doubts(keys);
+        Ok(settings)
+    }
+
+    fn warn_of_doubts(&self, keys: &mut Section) {
+        for (key, value, known) in [
+            ("lb-provider", &self.lb_provider, &PROVIDERS[..]),
+            ("lb-method", &self.lb_method, &METHODS),
+        ] {
+            if !known.contains(&value.as_str()) {
+                keys.warn(key, format!("is {value:?}, which is not one of {}", known.join(", ")));
+            }
+        }
+        for (key, retries) in [
+            ("monitor-max-retries", self.monitor_max_retries),
+            ("monitor-max-retries-down", self.monitor_max_retries_down),
+        ] {
+            if !(1..=10).contains(&retries) {
+                keys.warn(key, format!("is {retries}, but Octavia takes 1 to 10"));
+            }
+        }
+    }
+}
+
+impl Placement {
+    pub(super) fn read(keys: &mut Section) -> Result<Self, ConfigError> {
+        Ok(Self {
+            subnet_id: keys.text("subnet-id")?,
+            network_id: keys.text("network-id")?,
+            member_subnet_id: keys.text("member-subnet-id")?,
+            floating_network_id: keys.text("floating-network-id")?,
+            floating_subnet_id: keys.text("floating-subnet-id")?,
+            floating_subnet: keys.text("floating-subnet")?,
+            floating_subnet_tags: keys.text("floating-subnet-tags")?,
+        })
+    }
+}
+
+const PROVIDERS: [&str; 5] = ["amphora", "octavia", "amphorav2", "ovn", "f5"];
+const METHODS: [&str; 4] = ["ROUND_ROBIN", "LEAST_CONNECTIONS", "SOURCE_IP", "SOURCE_IP_PORT"];
