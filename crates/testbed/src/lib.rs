@@ -58,6 +58,11 @@ pub use serde_json::{Value, json};
 pub use server::ApiServer;
 pub use wait::{PATIENCE, eventually, wait_for, wait_within};
 
+/// Whether long sweeps are to run whole, as under `cargo xtask test --full`.
+pub fn is_full() -> bool {
+    std::env::var_os("KUBELANE_FULL").is_some_and(|value| value == "1")
+}
+
 /// Says that the running test leaves something unchecked, past the harness's capture of output.
 pub fn say_skipped(why: &str) {
     let line = format!("\nSKIPPED {}: {why}\n", thread::current().name().unwrap_or("a scenario"));

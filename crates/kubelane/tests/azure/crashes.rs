@@ -6,12 +6,12 @@ use kubelane_testbed::{
     Value,
     arm::{Arm, Behaviour, Call, Cloud, Effect, Fault, Resource, full_id, link},
     controller::Balanced,
-    json,
+    is_full, json,
 };
 
 use crate::{
     meaning::{Meaning, assert_same},
-    stage::{Stage, is_full, prefix, push, standard_ip, until, usual},
+    stage::{Stage, prefix, push, standard_ip, until, usual},
     view::{FRONTENDS, security_group},
 };
 

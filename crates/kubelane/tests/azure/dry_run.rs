@@ -94,15 +94,12 @@ fn plan(stage: &Stage) -> (i32, Value) {
         })
     };
     let (before, mut result) = (cluster(), None);
-    let writes =
-        stage.writes_during(|| result = Some(stage.launch().flag("--output=json").dry_run()));
+    let writes = stage.writes_during(|| result = Some(stage.launch().plan()));
     assert!(
         writes.is_empty() && cluster() == before,
         "a dry run wrote {writes:?}, or to the cluster"
     );
-    let (code, output) = result.unwrap();
-    let json = output.split_inclusive('\n').skip_while(|line| !line.starts_with('{'));
-    (code, serde_json::from_str(&String::from_iter(json)).expect(&output))
+    result.unwrap()
 }
 
 /// The changes in a log, from lines such as `INFO default/web: create rule NAME: detail (harm)`.

@@ -211,7 +211,7 @@ macro_rules! sampled {
         mod sampled {$(
             #[test]
             fn $name() {
-                if crate::stage::is_full() {
+                if kubelane_testbed::is_full() {
                     [crate::stage::usual(), crate::stage::contrary()].into_iter().for_each(super::$name);
                 } else {
                     super::$name(crate::stage::$way());
@@ -219,10 +219,6 @@ macro_rules! sampled {
             }
         )+}
     };
-}
-
-pub fn is_full() -> bool {
-    env::var("KUBELANE_FULL").is_ok_and(|value| value == "1")
 }
 
 fn expand_port(short: &Value, node_port: u16) -> Value {

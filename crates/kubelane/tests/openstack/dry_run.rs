@@ -63,11 +63,8 @@ fn rehearse(s: &Scene, service: &Balanced, writes: &[&str]) {
 }
 
 fn plan(s: &Scene) -> (i32, Vec<Value>) {
-    let (code, output) = s.launch.clone().flag("--output=json").dry_run();
-    // Log lines may stand before and after it.
-    let start = format!("\n{output}").find("\n{").unwrap_or_else(|| panic!("{output}"));
-    let plan = serde_json::Deserializer::from_str(&output[start..]).into_iter::<Value>().next();
-    (code, items(&plan.unwrap().unwrap()["changes"]).into())
+    let (code, plan) = s.launch.plan();
+    (code, items(&plan["changes"]).into())
 }
 
 fn write_for(change: &Value) -> String {

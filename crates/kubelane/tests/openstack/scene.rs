@@ -10,7 +10,7 @@ use std::{
 pub use kubelane_testbed::{
     Value,
     controller::{Balanced, ControlPlane, Controller, Launch},
-    json,
+    is_full, json,
     openstack::*,
 };
 
@@ -284,10 +284,6 @@ pub fn id(object: &Value) -> String {
 pub fn floating_address(balancer: &Value) -> String {
     let address = balancer["floating_ip"]["floating_ip_address"].as_str();
     address.expect("the balancer has a floating IP").into()
-}
-
-pub fn is_full() -> bool {
-    std::env::var_os("KUBELANE_FULL").is_some_and(|value| value == "1")
 }
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_kubelane");

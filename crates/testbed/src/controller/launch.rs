@@ -11,6 +11,7 @@ use std::{
 
 use kubelane_sandbox::Namespace;
 use rustix::process::Signal;
+use serde_json::{Deserializer, Value};
 use tempfile::TempDir;
 
 use super::{Access, ControlPlane, Link, SecurePort};
@@ -87,6 +88,17 @@ impl Launch {
     pub fn dry_run(&self) -> (i32, String) {
         let controller = self.clone().flag("--dry-run").start();
         (controller.wait().code().expect("no signal ends a dry run"), controller.log())
+    }
+
+    /// The exit code of a dry run, and its plan as JSON.
+    #[track_caller]
+    pub fn plan(&self) -> (i32, Value) {
+        let (code, output) = self.clone().flag("--output=json").dry_run();
+        // Log lines may stand before and after it.
+        let start = format!("\n{output}").find("\n{");
+        let plan = start.and_then(|at| Deserializer::from_str(&output[at..]).into_iter().next());
+        let Some(Ok(plan)) = plan else { panic!("the dry run printed no plan:\n{output}") };
+        (code, plan)
     }
 
     pub(super) fn new(program: PathBuf, plane: &ControlPlane) -> Self {
