@@ -34,7 +34,8 @@ proxy:
   # size and timeouts, and in iptables mode node ports do not answer on 127.0.0.1. Set them in the
   # node's sysctl.d, or turn this on to have a privileged init container set them as kube-proxy does.
   setSysctls: false
-  # With kubeadm's ConfigMap, these must be the ports that it names.
+  # With kubeadm's ConfigMap, these must be the ports that it names. The kubelet probes the first at
+  # the node's address, so healthzBindAddress cannot be loopback.
   healthPort: 10256
   metricsPort: 10249
   # Beside a config file, only the logging flags count.
@@ -154,7 +155,7 @@ cleanup:
   # Removes every load balancer of windows.networkName. kube-proxy replaces them when it starts, so
   # going back to it needs no clean-up.
   windows: false
-  # Keeps a Linux pod up afterwards. Every node has such an image already.
+  # Keeps a Linux pod up afterwards. Where nodes cannot pull this, name their runtime's sandbox image.
   pauseImage: registry.k8s.io/pause:3.10
 
 monitoring:

@@ -1,4 +1,4 @@
-//! Makes what is shipped: binaries, image archives and their checksums.
+//! Makes what is shipped: binaries, image archives, their licences and their checksums.
 
 mod contents;
 mod executable;
@@ -77,12 +77,12 @@ pub fn run(host: &Host, steps: &mut Steps, request: Request) -> Result<PathBuf> 
     Ok(folder)
 }
 
-/// Writes the binary and its image to `folder`, beside those of other targets.
+/// Writes the binary, its image and its licences to `folder`, beside those of other targets.
 pub fn pack(host: &Host, target: Target, binary: &Path, folder: &Path) -> Result<()> {
     let program = fs::read(binary).with_context(|| format!("reading {}", binary.display()))?;
     executable::check(&program, target)
         .with_context(|| format!("cannot ship {} for {}", binary.display(), target.triple))?;
-    let licence = fs::read(host.root.join("LICENSE")).context("reading LICENSE")?;
+    let licence = fs::read(host.root.join(LICENCE)).context("reading LICENSE")?;
     let notices = notices::gather(host, target)?;
     let image = contents::image(target, &program, &licence, notices.as_bytes());
 
@@ -90,6 +90,8 @@ pub fn pack(host: &Host, target: Target, binary: &Path, folder: &Path) -> Result
     replace(&folder.join(target.archive()), &image.archive()?)?;
     replace(&folder.join(target.binary()), &program)?;
     host::run(host.command("chmod").arg("755").arg(folder.join(target.binary())))?;
+    replace(&folder.join(LICENCE), &licence)?;
+    replace(&folder.join(target.notices()), notices.as_bytes())?;
     write_checksums(host, folder)?;
     for name in [target.binary(), target.archive()] {
         println!("{}", folder.join(name).display());
@@ -98,7 +100,8 @@ pub fn pack(host: &Host, target: Target, binary: &Path, folder: &Path) -> Result
 }
 
 fn write_checksums(host: &Host, folder: &Path) -> Result<()> {
-    let names = Target::ALL.iter().flat_map(|target| [target.binary(), target.archive()]);
+    let names = Target::ALL.map(|target| [target.binary(), target.archive(), target.notices()]);
+    let names = names.into_iter().flatten().chain([LICENCE.into()]);
     let names: BTreeSet<_> = names.filter(|name| folder.join(name).is_file()).collect();
     let sums = host::output(host.command("sha256sum").args(names).current_dir(folder))?;
     replace(&folder.join("SHA256SUMS"), sums.as_bytes())
@@ -111,6 +114,8 @@ fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
         .and_then(|()| fs::rename(draft, path))
         .with_context(|| format!("writing {}", path.display()))
 }
+
+const LICENCE: &str = "LICENSE";
 
 #[cfg(test)]
 mod tests {

@@ -129,8 +129,8 @@ Usage: cargo xtask COMMAND
                              the release builds of `dist` and `cargo install`.
   lint [--windows]           The lints alone, or only clippy for Windows.
   env                        Shell exports for running `cargo test` by hand.
-  dist [--target TRIPLE]...  Binaries, image archives and checksums, in target/dist. By default for
-                             this machine's Linux, and for x86_64-pc-windows-gnu.
+  dist [--target TRIPLE]...  Binaries, image archives, licences and checksums, in target/dist. By
+                             default for this machine's Linux, and for x86_64-pc-windows-gnu.
   dist --target TRIPLE --binary FILE
                              The same, from a binary that was built elsewhere.
   bench [ARGUMENT...]        The binary that dist ships, against kube-proxy.

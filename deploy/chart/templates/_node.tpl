@@ -163,7 +163,10 @@ imagePullPolicy: {{ $image.pullPolicy }}
 command: ['C:\Windows\System32\WindowsPowerShell\v1.0\powershell.exe', -NoProfile, -NonInteractive, -Command]
 {{- end }}
 
-{{/* Takes the root context and the flags of `kubelane.exe proxy`. */}}
+{{/*
+Takes the root context and the flags of `kubelane.exe proxy`. Its log is standard error, where
+PowerShell may take each line for an error, so the script stops at errors only until it starts.
+*/}}
 {{- define "kubelane.windowsCommand" -}}
 {{- $windows := (first .).Values.windows }}
 {{- $network := required "set windows.networkName to the HNS network of the CNI plugin" $windows.networkName }}
@@ -181,7 +184,8 @@ args:
       {{- trim $windows.sourceVipCommand | nindent 6 }}
     }
     if (-not $vip) { throw 'windows.sourceVipCommand printed no address' }
-    $program = Join-Path $env:CONTAINER_SANDBOX_MOUNT_POINT kubelane.exe
+    $program = Join-Path $env:CONTAINER_SANDBOX_MOUNT_POINT kubelane.exe -Resolve
+    $ErrorActionPreference = 'Continue'
     & $program {{ join " " $words }} ('--source-vip=' + $vip)
     exit $LASTEXITCODE
 {{- else -}}

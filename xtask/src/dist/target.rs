@@ -47,6 +47,11 @@ impl Target {
         format!("kubelane-{}.oci.tar", self.platform())
     }
 
+    /// Each platform links other crates.
+    pub fn notices(self) -> String {
+        format!("THIRD-PARTY-{}", self.platform())
+    }
+
     const fn linux(triple: &'static str, architecture: &'static str) -> Self {
         Self { triple, os: "linux", architecture }
     }

@@ -35,7 +35,7 @@ fn the_linux_one_has_the_binary_the_roots_and_the_licences() {
     for path in ["usr/local/bin/kubelane", "usr/local/bin/kube-proxy"] {
         assert!(image.read(path) == fs::read(dist.linux_binary()).unwrap(), "{path} differs");
     }
-    check_licences(&image, "usr/share/doc/kubelane");
+    check_licences(&dist, &image, "usr/share/doc/kubelane", &format!("linux-{ARCHITECTURE}"));
 
     let list = ["storeutl", "-noout", "-text", "-certs", "etc/ssl/certs/ca-certificates.crt"];
     let roots = run(&image.root(), "openssl", &list);
@@ -60,7 +60,7 @@ fn the_windows_one_is_laid_out_for_a_host_process_container() {
     for hive in ["DEFAULT", "SAM", "SECURITY", "SOFTWARE", "SYSTEM"] {
         assert_eq!(image.read(&format!("Files/Windows/System32/config/{hive}")), b"");
     }
-    check_licences(&image, "Files");
+    check_licences(&dist, &image, "Files", "windows-amd64");
 }
 
 /// containerd and Docker must both know it by the name in the shipped `manifest`.
@@ -76,8 +76,12 @@ fn check_archive(archive: &Path, image: &Image, os: &str, manifest: &str) {
     skopeo(folder.path(), &["copy", &format!("docker-archive:{archive}:{name}"), "dir:loaded"]);
 }
 
-fn check_licences(image: &Image, folder: &str) {
+/// They are in the image's `folder`, and beside the loose binary.
+fn check_licences(dist: &Dist, image: &Image, folder: &str, platform: &str) {
     assert!(image.read(&format!("{folder}/LICENSE")) == include_bytes!("../../../../LICENSE"));
     let notices = String::from_utf8(image.read(&format!("{folder}/THIRD-PARTY"))).unwrap();
     assert!(notices.contains("\ntokio v") && notices.contains("Tokio Contributors"));
+    let loose = |name: &str| fs::read_to_string(dist.0.join(name)).expect(name);
+    assert!(loose("LICENSE") == include_str!("../../../../LICENSE"));
+    assert!(loose(&format!("THIRD-PARTY-{platform}")) == notices);
 }
