@@ -3,8 +3,8 @@
 mod controller;
 #[cfg(target_os = "linux")]
 mod demo;
-#[cfg(all(target_os = "linux", target_env = "gnu", target_feature = "crt-static"))]
-mod resolver;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod glibc;
 
 use std::{
     env::{self, consts},
@@ -33,8 +33,8 @@ use kubelane_proxy::{
 };
 
 fn main() -> ExitCode {
-    #[cfg(all(target_os = "linux", target_env = "gnu", target_feature = "crt-static"))]
-    resolver::use_files_and_dns();
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    glibc::prepare();
     dispatch(env::args_os()).unwrap_or_else(|error| {
         log_failure(&error);
         ExitCode::FAILURE

@@ -1,45 +1,55 @@
 //! Settles which Service gets an address that several ask for, alike on every node.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::IpAddr,
+};
 
 use crate::{Family, Frontend, Kind, Name, Service, ServicePort};
 
 #[derive(Debug, Default)]
 pub(crate) struct Claims {
-    /// Never empty, and sorted with the winner first.
-    bids: HashMap<Claim, Vec<Bid>>,
+    winners: HashMap<Claim, Bid>,
+    /// Only where there is a contest. Never empty.
+    losers: HashMap<Claim, BTreeSet<Bid>>,
 }
 
 impl Claims {
     /// Enters the Service's bids, and names each Service whose standing that may change.
     pub fn enter(&mut self, service: &Service, mut affected: impl FnMut(&Name)) {
-        for (claim, bid) in bids(service) {
-            let rivals = self.bids.entry(claim).or_insert_with(|| Vec::with_capacity(1));
-            let Err(place) = rivals.binary_search(&bid) else { continue };
-            if place == 0 {
-                rivals.iter().for_each(|rival| affected(&rival.service));
+        for (claim, mut bid) in bids(service) {
+            let winner = self.winners.entry(claim).or_insert_with(|| bid.clone());
+            if *winner == bid {
+                continue;
             }
-            rivals.insert(place, bid);
+            let losers = self.losers.entry(claim).or_default();
+            if bid < *winner {
+                losers.iter().chain([&*winner]).for_each(|rival| affected(&rival.service));
+                std::mem::swap(winner, &mut bid);
+            }
+            losers.insert(bid);
         }
     }
 
     /// Undoes [`Self::enter`].
     pub fn withdraw(&mut self, service: &Service, mut affected: impl FnMut(&Name)) {
         for (claim, bid) in bids(service) {
-            let Some(rivals) = self.bids.get_mut(&claim) else { continue };
-            let Ok(place) = rivals.binary_search(&bid) else { continue };
-            rivals.remove(place);
-            if place == 0 {
-                rivals.iter().for_each(|rival| affected(&rival.service));
+            let mut losers = self.losers.remove(&claim).unwrap_or_default();
+            if !losers.remove(&bid) && self.winners.get(&claim) == Some(&bid) {
+                losers.iter().for_each(|rival| affected(&rival.service));
+                match losers.pop_first() {
+                    Some(next) => self.winners.insert(claim, next),
+                    None => self.winners.remove(&claim),
+                };
             }
-            if rivals.is_empty() {
-                self.bids.remove(&claim);
+            if !losers.is_empty() {
+                self.losers.insert(claim, losers);
             }
         }
     }
 
     pub fn winner(&self, claim: Claim) -> Option<&Bid> {
-        self.bids.get(&claim)?.first()
+        self.winners.get(&claim)
     }
 }
 

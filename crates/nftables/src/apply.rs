@@ -23,11 +23,20 @@ pub struct Batch<'a> {
     pending: Writer,
     group: Writer,
     steps: usize,
+    /// Of all the steps so far that came with a rule.
+    rule_bytes: usize,
 }
 
 impl<'a> Batch<'a> {
     pub fn new(kernel: &'a mut Kernel, family: Family) -> Self {
-        Self { kernel, family, pending: Writer::new(), group: Writer::new(), steps: 0 }
+        Self {
+            kernel,
+            family,
+            pending: Writer::new(),
+            group: Writer::new(),
+            steps: 0,
+            rule_bytes: 0,
+        }
     }
 
     /// Commits the rest, and returns how many steps there were in all.
@@ -70,7 +79,12 @@ impl Sink for Batch<'_> {
         if self.group.len() > self.kernel.batch_bytes && steps.len() > 1 {
             return steps.chunks(steps.len().div_ceil(2)).try_for_each(|half| self.take(half));
         }
-        if self.pending.len() + self.group.len() > self.kernel.batch_bytes.min(USUAL_BATCH) {
+        if steps.iter().any(|step| matches!(step, Step::AppendRule(..))) {
+            self.rule_bytes += self.group.len();
+        }
+        // A commit with a rule in it has the kernel check all rules, so those commits must grow.
+        let full = USUAL_BATCH.max(self.rule_bytes / 8).min(self.kernel.batch_bytes);
+        if self.pending.len() + self.group.len() > full {
             self.commit()?;
         }
         if self.pending.is_empty() {

@@ -14,7 +14,9 @@ use crate::{
 /// The default is a frontend of which the kernel knows nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Entry {
-    lists: [Option<Slots>; 2],
+    main: Option<Slots>,
+    /// Boxed, since few frontends have one and a hash table has much room to spare.
+    outside: Option<Box<Slots>>,
     /// Sorted.
     allowed: Option<Arc<[IpNet]>>,
     /// A bit for each set that holds the frontend's bare key.
@@ -38,10 +40,10 @@ impl Entry {
         old: &Self,
     ) -> Self {
         let policies = policies(route);
-        let lists = List::ALL.map(|list| {
+        let [main, outside] = List::ALL.map(|list| {
             let policy = policies[list as usize]?;
             let backends = Some(&port.selection(policy).backends).filter(|all| !all.is_empty())?;
-            let held = old.lists[list as usize].as_ref().map(|slots| &slots.backends);
+            let held = old.slots(list).map(|slots| &slots.backends);
             Some(Slots {
                 backends: held.map_or_else(|| backends.clone(), |held| arrange(held, backends)),
                 class: Some(backends.len().next_power_of_two() as u32),
@@ -56,7 +58,12 @@ impl Entry {
             (Set::Firewalled, route.source_ranges.is_some()),
         ];
         let memberships = sets.iter().filter(|(_, member)| *member).map(|(set, _)| bit(*set)).sum();
-        Self { lists, allowed: route.source_ranges.clone(), memberships }
+        Self {
+            main,
+            outside: outside.map(Box::new),
+            allowed: route.source_ranges.clone(),
+            memberships,
+        }
     }
 
     /// Builds it from elements in the kernel. Those that cannot be part of it go to `stray`.
@@ -92,8 +99,7 @@ impl Entry {
 
     /// Its elements, sorted.
     pub fn parts(&self) -> impl Iterator<Item = Part> {
-        let lists =
-            || List::ALL.into_iter().zip(&self.lists).flat_map(|(l, s)| Some(l).zip(s.as_ref()));
+        let lists = || List::ALL.into_iter().filter_map(|list| Some((list, self.slots(list)?)));
         let slots = lists().flat_map(|(list, slots)| {
             (0..).zip(&*slots.backends).map(move |(slot, backend)| Part::Slot(list, slot, *backend))
         });
@@ -110,13 +116,13 @@ impl Entry {
         let of_list = |slots: &Slots| {
             slots.backends.len() + slots.class.iter().len() + slots.sticky.iter().len()
         };
-        self.lists.iter().flatten().map(of_list).sum::<usize>()
+        List::ALL.into_iter().filter_map(|list| self.slots(list)).map(of_list).sum::<usize>()
             + self.allowed.as_ref().map_or(0, |all| all.len())
             + self.memberships.count_ones() as usize
     }
 
     pub fn holds(&self, part: &Part) -> bool {
-        let slots = |list: &List| self.lists[*list as usize].as_ref();
+        let slots = |list: &List| self.slots(*list);
         match part {
             Part::Slot(list, slot, backend) => {
                 slots(list).and_then(|slots| slots.backends.get(*slot as usize)) == Some(backend)
@@ -155,7 +161,7 @@ impl Entry {
     }
 
     fn holds_key(&self, part: &Part) -> bool {
-        let slots = |list: &List| self.lists[*list as usize].as_ref();
+        let slots = |list: &List| self.slots(*list);
         match part {
             Part::Slot(list, slot, _) => {
                 slots(list).is_some_and(|slots| (*slot as usize) < slots.backends.len())
@@ -166,7 +172,17 @@ impl Entry {
     }
 
     fn list(&mut self, list: List) -> &mut Slots {
-        self.lists[list as usize].get_or_insert_default()
+        match list {
+            List::Main => self.main.get_or_insert_default(),
+            List::Outside => self.outside.get_or_insert_default(),
+        }
+    }
+
+    fn slots(&self, list: List) -> Option<&Slots> {
+        match list {
+            List::Main => self.main.as_ref(),
+            List::Outside => self.outside.as_deref(),
+        }
     }
 }
 
@@ -241,9 +257,8 @@ mod tests {
             }
             let gap = |stray| assert!(matches!(stray, Part::Size(..)), "a gap before {stray:?}");
             let now = Entry::observed(held.iter().cloned().collect(), gap);
-            for list in 0..2 {
-                let serves =
-                    |e: &Entry| e.lists[list].as_ref().is_some_and(|s| !s.backends.is_empty());
+            for list in List::ALL {
+                let serves = |e: &Entry| e.slots(list).is_some_and(|s| !s.backends.is_empty());
                 assert!(serves(&now) || !serves(old) || !serves(new));
             }
         }

@@ -57,7 +57,7 @@ fn a_service_and_each_of_its_backends_take_few_bytes() {
         held / i64::from(SERVICES)
     };
     let (few, many) = (bytes(10), bytes(30));
-    assert!(few <= 1400, "{few} bytes for a Service of 10 backends");
+    assert!(few <= 1250, "{few} bytes for a Service of 10 backends");
     assert!(many - few <= 20 * 32, "{} bytes for 20 more backends", many - few);
 }
 

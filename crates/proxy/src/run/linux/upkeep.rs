@@ -32,6 +32,8 @@ impl Node {
                 };
                 debug!(%family, flows, ?took, "swept UDP flows");
                 self.metrics.family(family).conntrack_cleaned(took, flows);
+                // Each sweep walks all of the node's flows. Changes gather for the next meanwhile.
+                sleep((took * 3).min(LONGEST_SWEEP_PAUSE));
             }
         }
     }
@@ -128,4 +130,5 @@ impl Housekeeper {
 
 const TICK: Duration = Duration::from_secs(1);
 const SHORTEST_AUDIT_PERIOD: Duration = Duration::from_millis(100);
+const LONGEST_SWEEP_PAUSE: Duration = Duration::from_millis(250);
 const SWEEP_RETRY: Duration = Duration::from_secs(1);
