@@ -62,17 +62,24 @@ impl<'a> Request<'a> {
 /// Returns the folder that holds the results.
 pub fn run(host: &Host, steps: &mut Steps, request: Request) -> Result<PathBuf> {
     let folder = host.target_folder()?.join("dist");
-    match request {
+    let made = match request {
         Request::Pack(target, binary) => {
             steps.run(target.platform(), || pack(host, target, binary, &folder))?;
+            vec![target]
         }
         Request::Build(targets) => {
-            for target in targets {
+            for &target in &targets {
                 steps.run(target.platform(), || {
                     pack(host, target, &release::build(host, target)?, &folder)
                 })?;
             }
+            targets
         }
+    };
+    let mut earlier = BTreeSet::from(Target::ALL.map(Target::binary));
+    made.iter().for_each(|target| _ = earlier.remove(&target.binary()));
+    for name in earlier.iter().filter(|name| folder.join(name).is_file()) {
+        eprintln!("note: {name} and its image are from an earlier run, and in SHA256SUMS too");
     }
     Ok(folder)
 }

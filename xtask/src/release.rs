@@ -6,7 +6,7 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     dist::Target,
@@ -35,9 +35,22 @@ pub fn cargo(host: &Host, verb: &str, target: Target) -> Result<Command> {
         // With `--target` the flags spare procedural macros, which cannot be static.
         cargo.env("RUSTFLAGS", STATIC).args(["--target", target.triple]);
         provide_standard_library(host, target)?;
+        if target == Target::native()? {
+            require_static_libc(host)?;
+        }
         choose_linker(host, target, &mut cargo);
     }
     Ok(cargo)
+}
+
+/// The linker's own complaint comes after minutes of compiling, and names no package.
+pub fn require_static_libc(host: &Host) -> Result<()> {
+    let path = host::output(host.command("cc").arg("-print-file-name=libc.a"))?;
+    ensure!(
+        Path::new(path.trim()).is_absolute(),
+        "a static binary needs libc.a: install glibc-static (dnf) or libc6-dev (apt)"
+    );
+    Ok(())
 }
 
 fn provide_standard_library(host: &Host, Target { triple, .. }: Target) -> Result<()> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     dist::{self, Target},
     host::{self, Host},
-    wine,
+    release, wine,
 };
 
 /// Whether a run of the tests with these filters is meant to include those of the images.
@@ -42,6 +42,7 @@ pub fn install_and_run_demo(host: &Host) -> Result<()> {
 ///
 /// `cargo rustc` takes one package, whose libraries have other features and would all be rebuilt.
 fn link_statically(host: &Host) -> Result<PathBuf> {
+    release::require_static_libc(host)?;
     let mut cargo = host.cargo();
     // Naming any test brings the tests' features in.
     cargo.args(["build", "--workspace", "--locked", "--bin", "kubelane", "--test", "testbed"]);

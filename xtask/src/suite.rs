@@ -19,7 +19,12 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
         steps.check("Linux build", || test::build(&host));
     };
     let install = |steps: &mut Steps| {
-        steps.check("shipping tools", || packages::provide(&host, packages::FOR_SHIPPING));
+        let shipping_tools = || packages::provide(&host, packages::FOR_SHIPPING);
+        if shipped::wanted(filters) {
+            steps.check("shipping tools", shipping_tools);
+        } else if let Err(error) = shipping_tools() {
+            eprintln!("warning: any test of the chart will fail: {error:#}");
+        }
         if windows {
             steps.check("Wine and MinGW", || packages::provide(&host, packages::FOR_WINE));
         }

@@ -79,9 +79,12 @@ impl Audit<'_> {
             run.clear();
             run.extend(std::iter::from_fn(|| expected.next_if(|e| e.set() == set)).take(LOOKUPS));
             let mut right = 0;
-            self.reader.look_up(self.family, &run, |found| {
-                right += usize::from(found.as_ref() == run.get(right));
-            })?;
+            // Before Linux 6.10 a lookup among ranges reads the copy that a write is changing.
+            if set != Set::Allowed {
+                self.reader.look_up(self.family, &run, |found| {
+                    right += usize::from(found.as_ref() == run.get(right));
+                })?;
+            }
             for suspect in run.iter().skip(right) {
                 let state = &mut *self.plane.lock();
                 if state.table(self.family).is_some_and(|t| t.mirror.contents.holds(suspect))

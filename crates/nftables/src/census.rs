@@ -159,6 +159,12 @@ mod tests {
             let plane = open();
             assert_eq!(sync(&plane), 0);
             assert!(!plane.audit(Family::V4).unwrap());
+
+            let gap = "delete element ip kubelane backends { 10.96.0.1 . tcp . 80 . 3 }";
+            assert!(Command::new("nft").arg(gap).status().unwrap().success());
+            let plane = open();
+            assert!(sync(&plane) > 0);
+            assert_eq!(sync(&plane), 0);
         };
         Namespace::new().unwrap().enter(test).unwrap();
     }

@@ -74,13 +74,7 @@ impl Kernel {
         })?;
         self.dump(&request(family, libc::NFT_MSG_GETRULE, DUMP, |_| {}), |rule| {
             let chain = read_text(&rule, wire::RULE_CHAIN).unwrap_or_default();
-            let expressions = rule.get(wire::RULE_EXPRESSIONS).map(|list| list.value.into());
-            frame
-                .chains
-                .entry(chain.into())
-                .or_default()
-                .rules
-                .push(expressions.unwrap_or_default());
+            frame.chains.entry(chain.into()).or_default().rules.push(expressions(&rule));
         })?;
         for (name, _) in HOOKS {
             let named = |chain: &mut Writer| _ = chain.string(wire::CHAIN_NAME, name);
@@ -95,6 +89,17 @@ impl Kernel {
         }
         frame.sets.retain(|_, shape| !shape.is_anonymous());
         Ok(frame)
+    }
+
+    /// None if there is no such chain.
+    pub fn rules(&mut self, family: Family, chain: &str) -> Result<Option<Vec<Box<[u8]>>>, Error> {
+        let named = |message: &mut Writer| _ = message.string(wire::CHAIN_NAME, chain);
+        let exists = request(family, libc::NFT_MSG_GETCHAIN, 0, named);
+        let Some(mut rules) = self.get(&exists, |_| Some(Vec::new()))? else { return Ok(None) };
+        let within = |message: &mut Writer| _ = message.string(wire::RULE_CHAIN, chain);
+        let list = request(family, libc::NFT_MSG_GETRULE, DUMP, within);
+        self.dump(&list, |rule| rules.push(expressions(&rule)))?;
+        Ok(Some(rules))
     }
 
     /// Streams a set. While the set changes, an element may be missed or repeated.
@@ -202,6 +207,10 @@ fn request(family: Family, kind: i32, flags: u16, body: impl FnOnce(&mut Writer)
     let mut request = Writer::new();
     wire::message(&mut request, family, kind, flags, body);
     request
+}
+
+fn expressions(rule: &Attributes) -> Box<[u8]> {
+    rule.get(wire::RULE_EXPRESSIONS).map(|list| list.value.into()).unwrap_or_default()
 }
 
 fn note_chain(frame: &mut Frame, chain: &Attributes) -> Option<()> {

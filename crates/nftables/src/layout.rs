@@ -185,7 +185,7 @@ impl Layout<'_> {
             let name = key.chain(&format!("{}-{class}", list.name()));
             // The kernel checks each new element against each rule that uses its map, so the
             // tries share one rule.
-            let one_try = if class <= 2 { name.clone() } else { format!("{name}-try") };
+            let one_try = if class <= 2 { name.clone() } else { format!("{name}{TRY}") };
             self.add(&one_try, vec![self.rule().pick(key, list, class)]);
             if class > 2 {
                 // More than half of a class's slots are filled, so the last try always hits.
@@ -334,6 +334,8 @@ impl Layout<'_> {
     }
 }
 
+/// Ends the name of the chain that holds one try.
+pub const TRY: &str = "-try";
 /// All of them miss less than once in 4,096 connections, which bounds the bias of the last try.
 const TRIES: usize = 12;
 /// The kernel's default timeout for an established connection.

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | Settings | `settings` | The node's choices, for one family |
 //! | Want | `layout`, `entry`, `affinity` | The fixed rules; a frontend's elements; a port's chain |
-//! | Observe | `observe`, `frame`, `census` | Chains and elements; `edits` and `audit` find drift |
+//! | Observe | `observe`, `frame`, `census` | Chains and elements; `edits`, `inspect` and `audit` find drift |
 //! | Plan | `plan`, `step` | A step writes or deletes one element, rule, chain or set |
 //! | Apply | `apply` | As few commits as fit |
 //! | Drive | `plane` | [`DataPlane`] syncs once, then writes only changes |
@@ -25,6 +25,7 @@ mod entry;
 mod error;
 mod frame;
 mod fuzz;
+mod inspect;
 mod kernel;
 mod layout;
 mod observe;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use kubelane_model::{Family, Frontend, ServiceRoutes, Update};
-use kubelane_netlink::{Error as NetlinkError, Traffic};
+use kubelane_netlink::{Errno, Error as NetlinkError, Traffic};
 use rustix::net::{AddressFamily, SocketType};
 
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// Acts on the network namespace that it was opened in. Every method blocks. One thread writes;
-/// [`Self::audit`] is meant for another.
+/// [`Self::inspect`] and [`Self::audit`] are meant for another.
 pub struct DataPlane {
     families: Vec<Family>,
     state: Mutex<State>,
@@ -78,8 +78,16 @@ impl DataPlane {
         state.notice_others().map_err(Error::Read)?;
         state.edits.pause(&mut state.kernel).map_err(Error::Read)?;
         let uncounted = std::mem::replace(&mut state.uncounted[family as usize], Uncounted::List);
-        let (mut table, mut written) =
-            Table::sync(&mut state.kernel, settings, services, uncounted)?;
+        let mut sync = |uncounted| Table::sync(&mut state.kernel, settings, services, uncounted);
+        let (mut table, mut written) = match sync(uncounted) {
+            // Lookups stop at a gap, and so missed the slots behind it.
+            Err(Error::Write { source, .. })
+                if uncounted == Uncounted::Trust && source.errno() == Some(Errno::EXIST) =>
+            {
+                sync(Uncounted::List)?
+            }
+            outcome => outcome?,
+        };
         written.steps += table.bury(&mut state.kernel);
         state.tables[family as usize] = Some(table);
         Ok(written)
@@ -102,27 +110,14 @@ impl DataPlane {
         Ok(Written { steps, udp_removed })
     }
 
-    /// Looks for damage to chains and rules, and returns the families that now need a sync.
-    /// Call it a few times a second: it reads no rule unless another program touched the table.
-    pub fn inspect(&self) -> Result<Vec<Family>, Error> {
-        let mut state = self.lock();
-        state.notice_others().map_err(Error::Read)?;
-        let State { kernel, tables, .. } = &mut *state;
-        let mut damaged = Vec::new();
-        for slot in tables {
-            let Some(table) = slot else { continue };
-            table.bury(kernel);
-            if !table.looks_intact(kernel).map_err(Error::Read)? {
-                damaged.push(table.settings.family);
-                *slot = None;
-            }
-        }
-        Ok(damaged)
-    }
-
-    /// What syncs, changes and inspections have sent to the kernel and read from it so far.
+    /// What has gone to and from the kernel so far, while writes had to wait for it.
     pub fn traffic(&self) -> Traffic {
         self.lock().kernel.traffic()
+    }
+
+    /// What audits and inspections have exchanged with it while writes went on.
+    pub fn background_traffic(&self) -> Traffic {
+        self.reader.lock().unwrap_or_else(PoisonError::into_inner).traffic()
     }
 
     /// Deletes our tables, and returns the families that had one.
@@ -173,10 +168,10 @@ impl State {
 pub(crate) struct Table {
     pub mirror: Mirror,
     pub elements_unchecked: bool,
-    settings: Settings,
-    handle: Option<u64>,
-    frame_unchecked: bool,
-    next_frame_check: Instant,
+    pub settings: Settings,
+    pub handle: Option<u64>,
+    pub frame_unchecked: bool,
+    pub next_frame_check: Instant,
     next_burial: Instant,
 }
 
@@ -229,26 +224,9 @@ impl Table {
         steps
     }
 
-    /// Sees a lost table at once. Reading all rules waits its turn, in case the notifications
-    /// overflow all the time.
-    fn looks_intact(&mut self, kernel: &mut Kernel) -> Result<bool, NetlinkError> {
-        let (family, started) = (self.settings.family, Instant::now());
-        if kernel.table(family)?.is_none_or(|table| Some(table.handle) != self.handle) {
-            return Ok(false);
-        }
-        if !self.frame_unchecked || started < self.next_frame_check {
-            return Ok(true);
-        }
-        let frame = kernel.frame(family)?;
-        let rules: usize = frame.chains.values().map(|chain| chain.rules.len()).sum();
-        self.frame_unchecked = false;
-        self.next_frame_check = started + FRAME_CHECK_PAUSE.max(PAUSE_PER_RULE * rules as u32);
-        Ok(frame.agrees_with(&self.settings, &self.mirror))
-    }
-
     /// Deletes what is retired, and returns the number of steps. No packet reaches it, so a failure
     /// only means a later try.
-    fn bury(&mut self, kernel: &mut Kernel) -> usize {
+    pub fn bury(&mut self, kernel: &mut Kernel) -> usize {
         let (family, steps) = (self.settings.family, self.mirror.burial());
         if steps.is_empty() || Instant::now() < self.next_burial {
             return 0;
@@ -269,7 +247,4 @@ impl Table {
     }
 }
 
-const FRAME_CHECK_PAUSE: Duration = Duration::from_secs(1);
-/// Lengthens that pause from 5,000 rules on, which takes many affinity chains.
-const PAUSE_PER_RULE: Duration = Duration::from_micros(200);
 const BURIAL_PAUSE: Duration = Duration::from_secs(2);

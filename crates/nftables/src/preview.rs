@@ -87,6 +87,11 @@ impl DataPlane {
         let mut preview = self.preview(&plainest, services.iter())?;
         let own: BTreeSet<_> = services.iter().flat_map(|service| &service.cluster_ips).collect();
         preview.frontends.retain(|at, shift| shift.after.is_some() || own.contains(&at.ip));
+        // An earlier release has the tries in the class's own chain, and serves as well.
+        let rewritten = |class: &str| preview.chains_rewritten.iter().any(|name| name == class);
+        preview
+            .chains_lacking
+            .retain(|name| !name.strip_suffix(layout::TRY).is_some_and(rewritten));
         Ok(Preview {
             chains_rewritten: Vec::new(),
             narrows_node_ports: false,

@@ -87,7 +87,7 @@ pub struct Config {
     pub masquerade_all: bool,
     /// From 0 to 31.
     pub masquerade_bit: u8,
-    /// Drop Service packets that conntrack finds invalid, unless the host is liberal already.
+    /// Drop Service packets that conntrack finds invalid, unless the host is liberal.
     pub drop_invalid: bool,
     /// Keep the iptables chains `KUBE-FORWARD` and `KUBE-MARK-MASQ` in place.
     pub static_chains: bool,

@@ -23,10 +23,15 @@ pub fn gather(host: &Host, target: Target) -> Result<String> {
     let metadata: Value = serde_json::from_str(&host::output(metadata.arg(target.triple))?)?;
 
     let mut notices = String::from(PREFACE);
-    if target.triple.ends_with("linux-gnu") {
-        notices += "GNU C Library: LGPL-2.1-or-later\n";
-    }
     let mut owners = BTreeMap::<_, BTreeSet<_>>::new();
+    if target.triple.ends_with("linux-gnu") {
+        notices += GLIBC;
+        owners.entry(LGPL.trim().to_owned()).or_default().insert("GNU C Library");
+    } else if target.triple.ends_with("linux-musl") {
+        notices += "musl: MIT\n";
+    } else if target.is_windows() {
+        notices += "The runtime of MinGW-w64: ZPL-2.1, with parts in the public domain or under BSD licences\n";
+    }
     for package in metadata["packages"].as_array().context("cargo metadata lists no packages")? {
         let field = |name: &str| package[name].as_str().unwrap_or_default();
         let id = format!("{} v{}", field("name"), field("version"));
@@ -59,8 +64,13 @@ fn texts(folder: &Path) -> Result<Vec<String>> {
 }
 
 const NAMES: [&str; 4] = ["LICENSE", "LICENCE", "COPY", "NOTICE"];
+const GLIBC: &str = "\
+GNU C Library: LGPL-2.1-or-later. Its source is at https://sourceware.org/glibc/.
+    To link Kubelane with another build of it, run `cargo xtask dist` in Kubelane's source.
+";
+const LGPL: &str = include_str!("../../licences/LGPL-2.1");
 const PREFACE: &str = "\
-Kubelane includes the works below. The licence files that come with the crates follow the list.
+Kubelane includes the works below. The licence files that come with them follow the list.
 
 Rust's standard library: MIT OR Apache-2.0
 ";

@@ -81,6 +81,7 @@ fn check_licences(dist: &Dist, image: &Image, folder: &str, platform: &str) {
     assert!(image.read(&format!("{folder}/LICENSE")) == include_bytes!("../../../../LICENSE"));
     let notices = String::from_utf8(image.read(&format!("{folder}/THIRD-PARTY"))).unwrap();
     assert!(notices.contains("\ntokio v") && notices.contains("Tokio Contributors"));
+    assert_eq!(notices.contains("GNU LESSER GENERAL PUBLIC"), platform.starts_with("linux"));
     let loose = |name: &str| fs::read_to_string(dist.0.join(name)).expect(name);
     assert!(loose("LICENSE") == include_str!("../../../../LICENSE"));
     assert!(loose(&format!("THIRD-PARTY-{platform}")) == notices);

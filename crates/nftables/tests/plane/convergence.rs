@@ -91,10 +91,14 @@ fn a_table_without_chains_for_tries_is_taken_over_with_its_elements() {
     }
     node.load(&format!("flush ruleset\n{listing}"));
     assert!(!node.nft("list ruleset").contains("-try"));
+    let lacking = |node: &Node| node.plane.compare(Family::V4, &[]).unwrap().chains_lacking;
+    assert!(lacking(&node).is_empty(), "{:?}", lacking(&node));
 
     node.restart();
     node.assert_same(&wanted, "the upgrade");
     assert_eq!(node.nft("list map ip kubelane backends"), elements);
+    node.nft("flush chain ip kubelane address-main-4-try");
+    assert_eq!(lacking(&node), ["address-main-4-try"]);
 }
 
 #[test]

@@ -77,16 +77,46 @@ fn a_start_writes_in_bulk_and_a_restart_does_not_list_the_backends() {
 fn an_idle_proxy_reads_no_rule_and_no_element_while_others_write_their_own_tables() {
     let node = Node::start(cluster(10, 10));
     let look = || {
-        let before = node.plane.traffic();
+        let (before, background) = (node.plane.traffic(), node.plane.background_traffic());
         assert_eq!(node.plane.inspect().unwrap(), []);
         assert!(!node.plane.audit(V4).unwrap());
+        assert_eq!(node.plane.background_traffic(), background);
         let after = node.plane.traffic();
         (after.writes - before.writes, after.dump_parts - before.dump_parts)
     };
-    look();
+    node.plane.inspect().unwrap();
+    node.plane.audit(V4).unwrap();
     node.nft("add table ip theirs");
     // Whether each table is still there.
     assert_eq!(look(), (node.plane.families().len(), 0));
+}
+
+#[test]
+fn after_an_edit_the_rules_are_read_beside_the_writer_and_no_set_is_listed() {
+    let node = Node::start(sticky_cluster(100));
+    node.nft("add chain ip kubelane theirs ; delete chain ip kubelane theirs");
+    let before = node.plane.traffic();
+    assert_eq!(node.plane.inspect().unwrap(), []);
+    let inspected = node.plane.background_traffic();
+    assert!(inspected.dump_parts > 0);
+    assert!(!node.plane.audit(V4).unwrap());
+    assert_eq!(node.plane.traffic().dump_parts, before.dump_parts);
+
+    let audited = node.plane.background_traffic();
+    assert!(audited.writes > inspected.writes);
+    match node.plane.affinity_fill(V4).unwrap() {
+        Some(_) => assert_eq!(audited.dump_parts, inspected.dump_parts),
+        None => println!("SKIPPED: this kernel counts no elements, so its sets are listed"),
+    }
+}
+
+/// The kernel checks all rules on each of them.
+#[test]
+fn the_commits_of_a_start_with_affinity_grow_far_slower_than_its_rules() {
+    let idle = Node::start([]).plane.traffic().writes;
+    let commits =
+        [500, 2000].map(|count| Node::start(sticky_cluster(count)).plane.traffic().writes);
+    assert!(commits[1] - idle < 2 * (commits[0] - idle), "{commits:?}, {idle} for no Service");
 }
 
 /// The kernel checks each new element against each of them.
@@ -98,6 +128,11 @@ fn few_rules_use_the_map_of_backends() {
 
 fn cluster(services: u32, each: u32) -> impl Iterator<Item = Event> {
     (0..services).flat_map(move |number| [service(number).into(), backends(number, 0..each)])
+}
+
+fn sticky_cluster(services: u32) -> impl Iterator<Item = Event> {
+    let sticky = |number| Service { affinity_seconds: Some(60), ..service(number) };
+    (0..services).flat_map(move |number| [sticky(number).into(), backends(number, 0..10)])
 }
 
 fn service(number: u32) -> Service {

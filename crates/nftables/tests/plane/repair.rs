@@ -34,6 +34,7 @@ fn edits_of_chains_and_rules_are_undone() {
         "insert rule OURS address ip saddr { 10.0.0.1, 10.0.0.7 } drop",
         "flush chain OURS STICKY",
         "insert rule OURS STICKY drop",
+        "add chain OURS sticky/theirs",
         "add chain OURS filter-forward { policy drop ; }",
         "add table OURS { flags dormant ; }",
         "delete table OURS ; add table OURS { flags dormant ; }",
@@ -44,6 +45,23 @@ fn edits_of_chains_and_rules_are_undone() {
         "flush table OURS ; delete set OURS split",
     ];
     undoes(&edits, |node| node.plane.inspect().unwrap().contains(&V4));
+}
+
+#[test]
+fn writes_during_an_inspection_are_not_taken_for_damage() {
+    let web = |number| Service { affinity_seconds: Some(60), ..balancer(number, Policy::Cluster) };
+    let mut node = Node::start((1..=100).flat_map(|n| [backends(&web(n), 0..10), web(n).into()]));
+    node.nft("add chain ip kubelane theirs ; delete chain ip kubelane theirs");
+    let (settings, Node { plane, tracker, .. }) = (node.settings(V4), &mut node);
+    std::thread::scope(|scope| {
+        let inspection = scope.spawn(|| plane.inspect().unwrap());
+        for round in (1..2000).take_while(|_| !inspection.is_finished()) {
+            tracker.apply(backends(&web((round % 100 + 1) as u8), round..round + 10));
+            plane.update(&settings, &tracker.checkout(&[]).updates).unwrap();
+        }
+        assert_eq!(inspection.join().unwrap(), []);
+    });
+    assert!(plane.background_traffic().dump_parts > 0);
 }
 
 #[test]

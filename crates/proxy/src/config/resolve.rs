@@ -48,7 +48,7 @@ pub fn resolve(mut settings: Settings, platform: Platform) -> Result<Config, Con
             && settings.is_on("iptables.localhostNodePorts"),
         masquerade_all: settings.is_on(&format!("{masquerade}.masqueradeAll")),
         masquerade_bit: settings.number(&format!("{masquerade}.masqueradeBit"), 0, 31)? as u8,
-        drop_invalid: like_iptables && !conntrack.tcp_be_liberal,
+        drop_invalid: like_iptables,
         static_chains: like_iptables,
         sync_period,
         min_sync_period,

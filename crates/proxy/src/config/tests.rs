@@ -37,7 +37,6 @@ fn the_mode_decides_the_defaults() {
     let all = NodePortAddresses::Within(Vec::new());
     for (flags, mode, addresses, [localhost, invalid, chains]) in [
         ("", Mode::Iptables, &all, [true; 3]),
-        ("--conntrack-tcp-be-liberal", Mode::Iptables, &all, [true, false, true]),
         ("--proxy-mode=ipvs", Mode::Ipvs, &all, [false, true, true]),
         ("--proxy-mode=nftables", Mode::Nftables, &NodePortAddresses::Primary, [false; 3]),
     ] {

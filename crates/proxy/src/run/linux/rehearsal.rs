@@ -24,9 +24,13 @@ pub fn preview(config: &Config, preview: &mut Preview) -> Result<(), RunError> {
     }
     preview.warn(host.foresee_oom_score(config.oom_score_adj));
     kubelane_nftables::load_conntrack();
+    let mut turns_liberal = config.conntrack.tcp_be_liberal;
     for sysctl in host.conntrack_sysctls(&config.conntrack) {
         match rehearse(&host, &sysctl, preview) {
-            Err(error) if error.is_read_only() => preview.warn([error.to_string()]),
+            Err(error) if error.is_read_only() => {
+                turns_liberal = false;
+                preview.warn([error.to_string()]);
+            }
             outcome => preview.refusals.extend(outcome.err().map(|error| error.to_string())),
         }
     }
@@ -37,7 +41,8 @@ pub fn preview(config: &Config, preview: &mut Preview) -> Result<(), RunError> {
     let services = || checkout.updates.iter().filter_map(|update| update.new.as_deref());
     let (owners, janitor) = (Owners::new(services()), Janitor::default());
     janitor.announce(&checkout.udp);
-    let (families, drop_invalid) = (plane.families(), drops_invalid(config, &host));
+    let (families, drop_invalid) =
+        (plane.families(), drops_invalid(config, &host) && !turns_liberal);
     let lane = |&family| settings(config, family, &identity, &service_ranges, drop_invalid);
     let lanes: Vec<_> = families.iter().map(lane).collect();
     for settings in &lanes {

@@ -40,7 +40,29 @@ pub fn masquerade_mark(config: &Config) -> u32 {
     1 << config.masquerade_bit
 }
 
-/// Whether the rules must drop invalid packets, once the sysctls are set.
+/// Whether the rules must drop invalid packets, once the sysctls are set. Asking for liberal
+/// tracking is not enough, since `/proc/sys` may be read-only.
 pub fn drops_invalid(config: &Config, host: &Host) -> bool {
-    config.drop_invalid && !config.conntrack.tcp_be_liberal && !host.tcp_is_liberal()
+    config.drop_invalid && !host.tcp_is_liberal()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::testing::config;
+
+    #[test]
+    fn invalid_packets_are_dropped_until_the_host_really_is_liberal() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("proc/sys/net/netfilter");
+        fs::create_dir_all(&folder).unwrap();
+        for (value, drops) in [("0\n", true), ("1\n", false)] {
+            fs::write(folder.join("nf_conntrack_tcp_be_liberal"), value).unwrap();
+            for flags in ["", "--conntrack-tcp-be-liberal"] {
+                assert_eq!(drops_invalid(&config(flags), &Host::at(root.path())), drops, "{flags}");
+            }
+        }
+    }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use kubelane_model::Family;
-use kubelane_nftables::{DataPlane, Janitor, Swept, takeover};
+use kubelane_nftables::{DataPlane, Error, Janitor, Swept, takeover};
 use tracing::{debug, info, warn};
 
 use super::settings::masquerade_mark;
@@ -25,6 +25,7 @@ impl Node {
     pub fn sweep_flows(&self) -> ! {
         let mut trouble = Trouble::default();
         loop {
+            let mut rest = Duration::ZERO;
             for Swept { family, took, deleted } in self.janitor.sweep() {
                 let Some(flows) = trouble.check("cannot clean up UDP flows", deleted) else {
                     sleep(SWEEP_RETRY);
@@ -32,26 +33,36 @@ impl Node {
                 };
                 debug!(%family, flows, ?took, "swept UDP flows");
                 self.metrics.family(family).conntrack_cleaned(took, flows);
-                // Each sweep walks all of the node's flows. Changes gather for the next meanwhile.
-                sleep((took * 3).min(LONGEST_SWEEP_PAUSE));
+                rest += took * 3;
             }
+            // Each sweep walks all of the node's flows. Changes gather for the next meanwhile.
+            sleep(rest.min(LONGEST_SWEEP_PAUSE));
+        }
+    }
+
+    /// The writer sees for itself that these families need a sync.
+    pub fn note_damage(&self, trouble: &mut Trouble, damaged: Result<Vec<Family>, Error>) {
+        for family in trouble.check("cannot check our tables", damaged).into_iter().flatten() {
+            warn!(%family, "another program changed or removed our table; repairing");
+            self.metrics.repairs.inc();
         }
     }
 }
 
-/// Keeps the rest of the node's firewall as we need it, and audits our own elements.
+/// Keeps the rest of the node's firewall as we need it, and checks our own rules and elements.
 pub struct Housekeeper {
     node: Arc<Node>,
     families: Vec<Family>,
     chains: Trouble,
     takeover: Trouble,
+    inspection: Trouble,
     audit: Trouble,
 }
 
 impl Housekeeper {
     pub fn new(node: Arc<Node>, families: Vec<Family>) -> Self {
-        let [chains, takeover, audit] = Default::default();
-        Self { node, families, chains, takeover, audit }
+        let [chains, takeover, inspection, audit] = Default::default();
+        Self { node, families, chains, takeover, inspection, audit }
     }
 
     /// Takes the node over first, so our own rules must be in.
@@ -68,6 +79,7 @@ impl Housekeeper {
         let mut last_round = Instant::now();
         loop {
             sleep(period.saturating_sub(last_round.elapsed()).min(TICK));
+            self.node.note_damage(&mut self.inspection, self.node.plane.inspect());
             self.keep_static_chains();
             self.measure_affinity();
             let due = last_round.elapsed() >= period;

@@ -64,7 +64,7 @@ impl Writer {
             let delivery = self.inbox.take(&self.node.config, patience);
             if last_inspection.elapsed() >= TICK {
                 last_inspection = Instant::now();
-                self.inspect(&mut trouble);
+                self.node.note_damage(&mut trouble, self.node.plane.find_lost_tables());
             }
             if let Some(Delivery { checkout, identity, service_ranges }) = delivery {
                 self.follow_node(&mut state, identity, &service_ranges);
@@ -74,14 +74,6 @@ impl Writer {
                 self.health.write_started(Instant::now());
                 self.round(&mut state, Checkout::default())?;
             }
-        }
-    }
-
-    fn inspect(&self, trouble: &mut Trouble) {
-        let damaged = trouble.check("cannot check our tables", self.node.plane.inspect());
-        for family in damaged.into_iter().flatten() {
-            warn!(%family, "another program changed or removed our table; repairing");
-            self.node.metrics.repairs.inc();
         }
     }
 
@@ -262,6 +254,6 @@ fn uses(routes: &ServiceRoutes, family: Family) -> bool {
     routes.ports.iter().any(|port| port.family == family)
 }
 
-/// How often the writer looks for damage.
+/// How often the writer looks whether its tables are still there.
 const TICK: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);

@@ -1,0 +1,124 @@
+//! Finds tables, chains, rules and sets that another program added, changed or removed.
+//!
+//! Affinity can make the rules many, so they are read while writes go on. As in the audit, that
+//! only raises suspects, which are then read again between two writes.
+
+use std::{
+    sync::{Arc, PoisonError},
+    time::{Duration, Instant},
+};
+
+use kubelane_model::Family;
+use kubelane_netlink::Error as NetlinkError;
+
+use crate::{
+    DataPlane, Error, Settings,
+    affinity::StickyChain,
+    frame::Frame,
+    kernel::Kernel,
+    plane::{State, Table},
+};
+
+impl DataPlane {
+    /// Returns the families whose table is gone, and so needs a sync. It reads no rule, so the
+    /// writer can afford it a few times a second.
+    pub fn find_lost_tables(&self) -> Result<Vec<Family>, Error> {
+        let mut state = self.lock();
+        state.notice_others().map_err(Error::Read)?;
+        let State { kernel, tables, .. } = &mut *state;
+        let mut lost = Vec::new();
+        for (family, slot) in Family::ALL.into_iter().zip(tables) {
+            let Some(table) = slot else { continue };
+            table.bury(kernel);
+            let found = kernel.table(family).map_err(Error::Read)?;
+            if found.is_none_or(|found| Some(found.handle) != table.handle) {
+                lost.push(family);
+                *slot = None;
+            }
+        }
+        Ok(lost)
+    }
+
+    /// Also looks for damage to chains and rules, and returns the families that now need a sync.
+    /// It reads no rule unless another program touched the table.
+    pub fn inspect(&self) -> Result<Vec<Family>, Error> {
+        let mut damaged = self.find_lost_tables()?;
+        for family in Family::ALL {
+            let due = self.lock().tables[family as usize].as_mut().and_then(Table::begin_check);
+            let Some(settings) = due else { continue };
+            let intact = self.rules_are_intact(&settings);
+            let slot = &mut self.lock().tables[family as usize];
+            match (&intact, slot.as_mut()) {
+                (Ok(false), _) => *slot = None,
+                (Err(_), Some(table)) => table.frame_unchecked = true,
+                _ => {}
+            }
+            damaged.extend((!intact.map_err(Error::Read)?).then_some(family));
+        }
+        Ok(damaged)
+    }
+
+    fn rules_are_intact(&self, settings: &Settings) -> Result<bool, NetlinkError> {
+        let (family, started) = (settings.family, Instant::now());
+        let frame = self.reader.lock().unwrap_or_else(PoisonError::into_inner).frame(family)?;
+        let rules: usize = frame.chains.values().map(|chain| chain.rules.len()).sum();
+        let explained = self.writes_explain(frame, settings)?;
+
+        let State { kernel, tables, .. } = &mut *self.lock();
+        let Some(table) = &mut tables[family as usize] else { return Ok(true) };
+        table.next_frame_check = started + CHECK_PAUSE.max(PAUSE_PER_RULE * rules as u32);
+        Ok(explained || kernel.frame(family)?.agrees_with(&table.settings, &table.mirror))
+    }
+
+    /// Whether `frame` differs from the mirror only in affinity chains that are right by now.
+    fn writes_explain(&self, mut frame: Frame, settings: &Settings) -> Result<bool, NetlinkError> {
+        let family = settings.family;
+        if !frame.is_adoptable(family)
+            || !frame.take_fixed(settings).is_empty()
+            || !frame.sets.is_empty()
+        {
+            return Ok(false);
+        }
+        let seen = frame.take_sticky(family);
+        let mut suspects: Vec<Arc<str>> = frame.chains.into_keys().collect();
+        if let Some(table) = self.lock().table(family) {
+            let wanted = &table.mirror.contents.sticky;
+            let differing = wanted.iter().filter(|(name, chain)| seen.get(*name) != Some(chain));
+            suspects.extend(differing.map(|(name, _)| name.clone()));
+            suspects.extend(seen.keys().filter(|name| !wanted.contains_key(*name)).cloned());
+        }
+        for name in suspects {
+            let State { kernel, tables, .. } = &mut *self.lock();
+            if let Some(table) = &tables[family as usize]
+                && !table.chain_is_right(kernel, &name)?
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Table {
+    /// Reading all rules waits its turn, in case the notifications overflow all the time.
+    fn begin_check(&mut self) -> Option<Settings> {
+        let due = self.frame_unchecked && Instant::now() >= self.next_frame_check;
+        self.frame_unchecked &= !due;
+        due.then(|| self.settings.clone())
+    }
+
+    fn chain_is_right(&self, kernel: &mut Kernel, name: &str) -> Result<bool, NetlinkError> {
+        let family = self.settings.family;
+        Ok(match (self.mirror.contents.sticky.get(name), kernel.rules(family, name)?) {
+            (Some(wanted), Some(rules)) => {
+                StickyChain::read(family, &rules).as_ref() == Some(wanted)
+            }
+            (Some(_), None) => false,
+            (None, rules) => rules.is_none() || self.mirror.retired_chains.contains(name),
+        })
+    }
+}
+
+const CHECK_PAUSE: Duration = Duration::from_millis(900);
+/// Lengthens that pause from 4,500 rules on, which takes many affinity chains.
+const PAUSE_PER_RULE: Duration = Duration::from_micros(200);
