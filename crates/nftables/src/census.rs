@@ -79,11 +79,14 @@ impl Census {
             })?;
         }
         listed.sort_unstable_by_key(|(frontend, _)| *frontend);
-        let by_frontend = || listed.chunk_by(|a, b| a.0 == b.0);
-        contents.entries.reserve(by_frontend().count());
-        for group in by_frontend() {
-            let frontend = group[0].0;
-            let mut parts = group.iter().map(|(_, part)| part.clone()).collect();
+        contents.entries.reserve(listed.chunk_by(|a, b| a.0 == b.0).count());
+        while let Some(&(frontend, _)) = listed.last() {
+            let start = listed.partition_point(|(other, _)| *other < frontend);
+            let mut parts = listed.drain(start..).map(|(_, part)| part).collect();
+            // The list gives its room back as the entries take theirs.
+            if listed.len() < listed.capacity() / 2 {
+                listed.shrink_to_fit();
+            }
             complete(kernel, frontend, &mut parts)?;
             let stray = |part| litter.misplaced.push(Element::Of(frontend, part));
             contents.entries.insert(frontend, Entry::observed(parts, stray));

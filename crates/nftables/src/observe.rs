@@ -83,8 +83,8 @@ impl Observed {
     ) -> Result<(Mirror, Vec<Frontend>), S::Error> {
         let Self { family, frame, contents: mut stale, litter, .. } = self;
         let mut mirror = Mirror::new(family, RandomState::new().hash_one(()) as u32);
-        // Growing would hold two copies of the table for a moment.
-        mirror.contents.entries.reserve(stale.entries.len());
+        let services: Vec<_> = services.collect();
+        mirror.adopt(&mut stale, &services);
         mirror.retired_chains = frame.chains.into_keys().collect();
         mirror.retired_sets = frame.sets.into_keys().collect();
         let strays = litter.foreign.into_iter().chain(litter.misplaced.iter().map(Stray::from));
@@ -92,7 +92,7 @@ impl Observed {
         (0..=u8::MAX)
             .for_each(|byte| mirror.put_single(Single::Twin(byte), &mut stale, &mut steps));
         sink.take(&steps)?;
-        let udp_removed = mirror.settle(stale, services, sink)?;
+        let udp_removed = mirror.settle(stale, services.into_iter(), sink)?;
         Ok((mirror, udp_removed))
     }
 }

@@ -67,6 +67,19 @@ impl Mirror {
         }
     }
 
+    /// Takes from `found` the entries that these Services will [settle](Self::settle) in. They stay
+    /// in their hash table, because a second one would set the process's peak of memory.
+    pub fn adopt(&mut self, found: &mut Contents, services: &[&ServiceRoutes]) {
+        let ports = services.iter().flat_map(|service| &service.ports);
+        let routes = ports.filter(|port| port.family == self.family).flat_map(|port| &port.routes);
+        let mut wanted: Vec<_> = routes.map(|route| route.frontend).collect();
+        wanted.sort_unstable();
+        let mut entries = std::mem::take(&mut found.entries);
+        found.entries = entries.extract_if(|key, _| wanted.binary_search(key).is_err()).collect();
+        entries.reserve(wanted.len() - entries.len());
+        self.contents.entries = entries;
+    }
+
     /// Takes out what these Services own, for [`Self::settle`] to reuse or remove.
     pub fn withdraw<'a>(&mut self, services: impl Iterator<Item = &'a ServiceRoutes>) -> Contents {
         let (held, mut stale) = (&mut self.contents, Contents::default());
@@ -133,12 +146,14 @@ impl Mirror {
             let sticky = sticky_names(service, port);
             self.put_sticky_chains(port, &sticky, stale, steps);
             for route in &port.routes {
-                let old = stale.entries.remove(&route.frontend).unwrap_or_default();
-                let new = Entry::wanted(port, route, &sticky, &old);
-                if new != old {
+                let held = self.contents.entries.entry(route.frontend);
+                let old =
+                    held.or_insert_with_key(|key| stale.entries.remove(key).unwrap_or_default());
+                let new = Entry::wanted(port, route, &sticky, old);
+                if new != *old {
                     old.change_to(&new, route.frontend, steps);
                 }
-                self.contents.entries.insert(route.frontend, new);
+                *old = new;
             }
         }
         for ip in service.cluster_ips.iter().filter(|ip| family.holds(**ip)) {

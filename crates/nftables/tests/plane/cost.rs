@@ -7,6 +7,7 @@ use kubelane_model::{
     Protocol, Service,
     samples::{self, ready},
 };
+use kubelane_nftables::DataPlane;
 
 use crate::node::Node;
 
@@ -59,6 +60,15 @@ fn a_service_and_each_of_its_backends_take_few_bytes() {
     let (few, many) = (bytes(10), bytes(30));
     assert!(few <= 1250, "{few} bytes for a Service of 10 backends");
     assert!(many - few <= 20 * 32, "{} bytes for 20 more backends", many - few);
+}
+
+#[test]
+fn a_restart_holds_little_more_than_it_keeps() {
+    let mut node = Node::start(cluster(SERVICES, 10));
+    node.plane = node.namespace.enter(DataPlane::open).unwrap().unwrap();
+    let counted = measure(|| assert_eq!(node.apply([]), 0));
+    let passing = (counted.bytes_max as i64 - counted.bytes_current) / i64::from(SERVICES);
+    assert!(passing <= 420, "{passing} bytes for a Service of 10 backends");
 }
 
 #[test]
