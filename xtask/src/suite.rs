@@ -1,9 +1,11 @@
 //! The steps of `cargo xtask test`, in order.
 
+use std::{fs, sync::mpsc};
+
 use crate::{
     clouds,
     dist::{self, Request},
-    host::Host,
+    host::{self, Host},
     lint, packages, shipped,
     steps::Steps,
     test, wine,
@@ -12,12 +14,7 @@ use crate::{
 pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
     let (lints, windows) = (filters.is_empty(), wine::wanted(filters));
     // Installers use one core at most. They share one series, since apt does not wait its turn.
-    let compile = |steps: &mut Steps| {
-        if lints {
-            lint::with_cargo_alone(&host, steps);
-        }
-        steps.check("Linux build", || test::build(&host));
-    };
+    let compile = |steps: &mut Steps| _ = steps.check("Linux build", || test::build(&host));
     let install = |steps: &mut Steps| {
         let shipping_tools = || packages::provide(&host, packages::FOR_SHIPPING);
         if shipped::wanted(filters) {
@@ -38,9 +35,6 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
     };
     host.azure_python = steps.together(compile, install);
 
-    if lints {
-        lint::for_windows(&host, steps);
-    }
     let built_windows = windows && steps.check("Windows build", || wine::build(&host)).is_some();
     let images = match (shipped::wanted(filters), full) {
         (false, _) => None,
@@ -50,5 +44,29 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
             steps.check("dist", || dist::run(&host, &mut Steps::default(), Request::usual()?))
         }
     };
-    steps.check("tests", || test::run(&host, full, filters, images));
+
+    // Tests often wait, so clippy gets the time that they leave. It would lock their build out.
+    let (building, built) = mpsc::channel();
+    let test = |steps: &mut Steps| {
+        steps.check("tests", || test::run(&host, full, filters, images, building));
+    };
+    let host = &host;
+    steps.together(test, move |steps| {
+        if lints {
+            let _ = built.recv();
+            give_way(host);
+            lint::with_cargo_alone(host, steps);
+            lint::for_windows(host, steps);
+        }
+    });
+}
+
+/// Gives this thread the lowest priority, and so the programs that it starts.
+fn give_way(host: &Host) {
+    let thread = fs::read_link("/proc/thread-self").unwrap_or_default();
+    let mut renice = host.command("renice");
+    renice.args(["19", "-p"]).args(thread.file_name());
+    if let Err(error) = host::output(&mut renice) {
+        eprintln!("warning: the lints will compete with the tests: {error:#}");
+    }
 }

@@ -4,7 +4,7 @@ use std::{
     io::{self, BufRead, BufReader},
     path::PathBuf,
     process::Command,
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::mpsc::{self, RecvTimeoutError, Sender},
     thread,
     time::Duration,
 };
@@ -20,8 +20,14 @@ pub fn build(host: &Host) -> Result<()> {
     host::run(host.cargo().args(TEST).arg("--no-run"))
 }
 
-/// `dist` is the folder with the images to test.
-pub fn run(host: &Host, full: bool, filters: &[&str], dist: Option<PathBuf>) -> Result<()> {
+/// `dist` is the folder with the images to test. `building` is dropped when the first test starts.
+pub fn run(
+    host: &Host,
+    full: bool,
+    filters: &[&str],
+    dist: Option<PathBuf>,
+    building: Sender<()>,
+) -> Result<()> {
     let mut cargo = host.cargo();
     cargo.args(TEST).arg("--no-fail-fast").envs(dist.map(|folder| ("KUBELANE_DIST", folder)));
     grant_namespaces(host, &mut cargo)?;
@@ -40,11 +46,12 @@ pub fn run(host: &Host, full: bool, filters: &[&str], dist: Option<PathBuf>) -> 
         BufReader::new(reader).split(b'\n').map_while(Result::ok).try_for_each(|l| sender.send(l))
     });
 
-    let mut report = Report::default();
+    let (mut report, mut building) = (Report::default(), Some(building));
     loop {
         match lines.recv_timeout(Duration::from_secs(1)) {
             Ok(line) => {
                 let line = String::from_utf8_lossy(&line);
+                building.take_if(|_| line.starts_with("running "));
                 if report.shows(&line) {
                     println!("{line}");
                 }

@@ -70,8 +70,10 @@ measures! {
     COLD_START: "cold_start_seconds", "Cold start", Seconds, Less;
     IDLE_MEDIAN: "idle_change_median_seconds", "Write to packet, idle: median", Seconds, Less;
     IDLE_P99: "idle_change_p99_seconds", "Write to packet, idle: p99", Seconds, Less;
+    IDLE_REPLY: "idle_reply_median_seconds", "API server's reply, idle: median", Seconds, Neither;
     CHURN_MEDIAN: "churn_change_median_seconds", "Write to packet, churn: median", Seconds, Less;
     CHURN_P99: "churn_change_p99_seconds", "Write to packet, churn: p99", Seconds, Less;
+    CHURN_REPLY: "churn_reply_median_seconds", "API server's reply, churn: median", Seconds, Neither;
     CHURN_CPU: "churn_cpu_seconds", "CPU for a phase of churn", Seconds, Less;
     CHANGE_CPU: "change_cpu_seconds", "CPU for each change", Seconds, Less;
     PEAK_MEMORY: "peak_memory_bytes", "Peak resident memory", Bytes, Less;
@@ -81,6 +83,7 @@ measures! {
     AUDIT_MEDIAN: "audit_change_median_seconds", "Write to packet, audit: median", Seconds, Less;
     AUDIT_WORST: "audit_change_worst_seconds", "Write to packet, audit: worst", Seconds, Less;
     EDIT_WORST: "edit_change_worst_seconds", "The same after an outside edit", Seconds, Less;
+    CALM_WORST: "calm_change_worst_seconds", "The worst between audits", Seconds, Neither;
     FLOWS_HELD: "flows_held", "Flows in conntrack", Count, Neither;
     FLOW_MEDIAN: "flow_move_median_seconds", "Write to UDP flows moved: median", Seconds, Less;
     FLOW_WORST: "flow_move_worst_seconds", "Write to UDP flows moved: worst", Seconds, Less;

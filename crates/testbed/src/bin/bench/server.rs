@@ -1,12 +1,16 @@
 //! Where the workload is written: to the real API server, or to its stand-in.
 
-use std::{thread, time::Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use kubelane_testbed::{Api, ApiServer, Cluster, Endpoint, Family::V4, Port, Service, Slice, json};
 
 use crate::{
     recorded::Recorded,
+    stage::join,
     workload::{AFFINITY_SECONDS, App, FIRST_NUMBER, Shape},
 };
 
@@ -47,20 +51,27 @@ impl Server {
     }
 
     /// Tells `watch` when the write began, and does not make it wait for the reply, which the
-    /// write's effect may precede.
-    pub fn write_and<T>(&self, app: &App, watch: impl FnOnce(Instant) -> T) -> T {
+    /// write's effect may precede. Also gives the time until a real server's reply.
+    pub fn write_and<T>(
+        &self,
+        app: &App,
+        watch: impl FnOnce(Instant) -> T,
+    ) -> (T, Option<Duration>) {
         match self {
             Self::Real(api) => {
                 let (slice, start) = (slice(app), Instant::now());
                 thread::scope(|scope| {
-                    scope.spawn(|| api.apply(&slice));
-                    watch(start)
+                    let reply = scope.spawn(|| {
+                        api.apply(&slice);
+                        start.elapsed()
+                    });
+                    (watch(start), Some(join(reply)))
                 })
             }
             Self::Recorded(recorded) => {
                 let start = Instant::now();
                 recorded.write(app);
-                watch(start)
+                (watch(start), None)
             }
         }
     }

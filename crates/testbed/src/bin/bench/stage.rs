@@ -34,6 +34,8 @@ pub struct Stage {
     /// As in [`Workload`].
     pub timed: usize,
     churned: Range<usize>,
+    /// How long the real server took to answer each timed write, in seconds.
+    pub replies: Mutex<Vec<f64>>,
     /// A wait longer than this is a failure.
     pub patience: Duration,
     pub cluster: Cluster,
@@ -52,7 +54,8 @@ impl Stage {
         let apps = apps.into_iter().map(Mutex::new).collect();
         let probe = Probe::new(&cluster, &cluster.node1)?;
         let bare = Probe::new(&cluster, &cluster.node2)?;
-        Ok(Self { run, probe, bare, server, apps, timed, churned, patience, cluster })
+        let replies = Mutex::default();
+        Ok(Self { run, probe, bare, server, apps, timed, churned, replies, patience, cluster })
     }
 
     pub fn app(&self, index: usize) -> MutexGuard<'_, App> {
@@ -81,7 +84,9 @@ impl Stage {
         let mut app = self.app(index);
         app.replace_all();
         let app = &*app;
-        Ok(self.server.write_and(app, |start| self.answer(proxy, app, start))?.after.as_secs_f64())
+        let (answer, reply) = self.server.write_and(app, |start| self.answer(proxy, app, start));
+        lock(&self.replies).extend(reply.map(|reply| reply.as_secs_f64()));
+        Ok(answer?.after.as_secs_f64())
     }
 
     /// Tries until one of the slice's present backends answers.
@@ -109,8 +114,9 @@ impl Stage {
             bail!("it ended with {status}");
         }
         ensure!(start.elapsed() < self.patience, "{} in {:?}", lack(), self.patience);
-        // An error of 1% at most, and a slow proxy does not lose a core to the probe.
-        thread::sleep((start.elapsed() / 100).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+        // Neither the real server nor a slow proxy should lose a core to the probe.
+        let shortest = SHORTEST_PAUSE * if self.run.recorded { 1 } else { 5 };
+        thread::sleep((start.elapsed() / 100).clamp(shortest, LONGEST_PAUSE));
         Ok(())
     }
 

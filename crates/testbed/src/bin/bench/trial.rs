@@ -16,9 +16,9 @@ use crate::{
     measure::*,
     options::Step,
     report::Column,
-    stage::{Stage, join},
+    stage::{Stage, join, lock},
     traffic,
-    usage::Usage,
+    usage::{ThreadClock, Usage},
     workload::Shape,
 };
 
@@ -82,7 +82,8 @@ impl Trial<'_> {
         }
         if audits && self.begins(Step::Edit, "changes after an outside edit") {
             self.stage.cluster.node1.run(HARMLESS_EDIT);
-            self.column.set(EDIT_WORST, percentile(&self.across_an_audit()?, 100));
+            let changes = self.across_an_audit()?;
+            self.column.set(EDIT_WORST, percentile(&changes, 100));
         }
         if self.begins(Step::Traffic, "traffic") {
             self.quiet()?;
@@ -97,6 +98,7 @@ impl Trial<'_> {
             self.quiet()?;
             self.stage.change(&self.proxy, self.stage.timed)
         })?;
+        self.set_replies(IDLE_REPLY);
         self.column.idle_changes_timed = changes.len();
         self.set_percentiles(&changes, IDLE_MEDIAN, (IDLE_P99, 99));
         Ok(())
@@ -119,6 +121,7 @@ impl Trial<'_> {
         let stage = self.stage;
         let (changes, rate) = stage.under_churn(|| self.sample(|| stage.change(&self.proxy, 0)));
         let changes = changes?;
+        self.set_replies(CHURN_REPLY);
         self.churned(rate)?;
         self.column.churn_changes_timed = changes.len();
         self.set_percentiles(&changes, CHURN_MEDIAN, (CHURN_P99, 99));
@@ -153,14 +156,20 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// The changes follow each other so closely that any stall of the proxy holds one back.
-    fn across_an_audit(&self) -> Result<Vec<f64>> {
-        let (mut changes, start) = (Vec::new(), Instant::now());
+    /// Gives the changes during which the audit's thread ran. They follow each other so closely
+    /// that any stall holds one back, and the others show what the machine alone can do to one.
+    fn across_an_audit(&mut self) -> Result<Vec<f64>> {
+        let audit = ThreadClock::find(self.proxy.pid(), "audit")?;
+        let (mut during, mut between, start) = (Vec::new(), Vec::new(), Instant::now());
         while start.elapsed() < self.stage.run.sync_period * 5 / 4 {
-            changes.push(self.stage.change(&self.proxy, self.stage.timed)?);
+            let before = audit.read()?;
+            let change = self.stage.change(&self.proxy, self.stage.timed)?;
+            if audit.read()? == before { &mut between } else { &mut during }.push(change);
             thread::sleep(Duration::from_millis(2));
         }
-        Ok(changes)
+        between.extend(self.column.get(&CALM_WORST));
+        self.column.set(CALM_WORST, percentile(&between, 100));
+        Ok(during)
     }
 
     fn restart(&mut self) -> Result<()> {
@@ -182,6 +191,7 @@ impl Trial<'_> {
     /// Repeats `measure` for one phase. The first result, which warms things up, is dropped.
     fn sample(&self, mut measure: impl FnMut() -> Result<f64>) -> Result<Vec<f64>> {
         measure()?;
+        lock(&self.stage.replies).clear();
         let (mut samples, start) = (Vec::new(), Instant::now());
         while !has_enough(samples.len(), start.elapsed(), self.stage.run.phase) {
             // Uneven, so as not to fall into step with the churn or with the proxy.
@@ -210,6 +220,10 @@ impl Trial<'_> {
         for (measure, percent) in [(median, 50), tail] {
             self.column.set(measure, percentile(samples, percent));
         }
+    }
+
+    fn set_replies(&mut self, median: Measure) {
+        self.column.set(median, percentile(&lock(&self.stage.replies), 50));
     }
 
     fn begins(&self, step: Step, name: &str) -> bool {

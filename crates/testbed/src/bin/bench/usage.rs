@@ -1,6 +1,6 @@
 //! The CPU time and memory of a process together with its children.
 
-use std::{collections::BTreeMap, fs, io, time::Duration};
+use std::{collections::BTreeMap, fs, io, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
@@ -57,6 +57,25 @@ impl Usage {
         };
         self.known = pids.map(|pid| (pid, is_child(pid))).collect();
         Ok(self.known.iter().filter_map(|(pid, child)| child.then_some(*pid)).collect())
+    }
+}
+
+/// Tells whether one thread has run.
+pub struct ThreadClock(PathBuf);
+
+impl ThreadClock {
+    pub fn find(pid: u32, name: &str) -> Result<Self> {
+        let mut threads = fs::read_dir(format!("/proc/{pid}/task"))?.flatten().map(|t| t.path());
+        let named = |thread: &PathBuf| {
+            fs::read_to_string(thread.join("comm")).is_ok_and(|comm| comm.trim() == name)
+        };
+        let thread = threads.find(named).with_context(|| format!("it has no thread {name}"))?;
+        Ok(Self(thread.join("schedstat")))
+    }
+
+    /// It differs once the thread has run, or has waited for a core.
+    pub fn read(&self) -> Result<String> {
+        fs::read_to_string(&self.0).with_context(|| format!("cannot read {}", self.0.display()))
     }
 }
 
