@@ -41,9 +41,10 @@ proxy:
   # Beside a config file, only the logging flags count.
   extraArgs: []
   extraEnv: []
-  # For 10,000 Services of 10 backends. There is no limit: a proxy that is killed stops updating.
+  # For 10,000 Services of 10 backends, with the kernel's tables, which are charged to the pod. There
+  # is no limit: a proxy that is killed stops updating.
   resources:
-    requests: {cpu: 10m, memory: 40Mi}
+    requests: {cpu: 10m, memory: 48Mi}
   securityContext:
     # A container's capabilities reach only root.
     runAsUser: 0
@@ -77,7 +78,7 @@ windows:
   extraEnv: []
   # As on Linux; not measured on Windows.
   resources:
-    requests: {cpu: 10m, memory: 40Mi}
+    requests: {cpu: 10m, memory: 48Mi}
   priorityClassName: system-node-critical
   nodeSelector: {}
   tolerations: [{operator: Exists}]

@@ -125,7 +125,7 @@ spec:
           resources:
             requests:
               cpu: 10m
-              memory: 40Mi
+              memory: 48Mi
           securityContext:
             allowPrivilegeEscalation: false
             capabilities:

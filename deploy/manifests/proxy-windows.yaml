@@ -135,7 +135,7 @@ spec:
           resources:
             requests:
               cpu: 10m
-              memory: 40Mi
+              memory: 48Mi
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - name: config
