@@ -105,7 +105,8 @@ const COMPARED: [Measure; 8] = [
     CHURN_CPU,
     PEAK_MEMORY,
     KERNEL_MEMORY,
-    SERVICE_RATE,
+    // The rate itself drifts with the machine.
+    SERVICE_SHARE,
 ];
 const IN_A_SERIES: [Measure; 6] =
     [IDLE_MEDIAN, CHANGE_CPU, COLD_START, RESTART, PEAK_MEMORY, KERNEL_MEMORY];

@@ -92,8 +92,8 @@ measures! {
     SERVICE_RATE: "service_connections_per_second", "Connections a second: Service", Count, More;
     DIRECT_RATE: "direct_connections_per_second", "Connections a second: no Service", Count, More;
     BARE_RATE: "bare_connections_per_second", "Connections a second: no proxy", Count, Neither;
-    SERVICE_SHARE: "service_rate_share", "Service, as a share of no proxy", Share, More;
-    DIRECT_SHARE: "direct_rate_share", "No Service, as a share of no proxy", Share, More;
+    SERVICE_SHARE: "service_rate_share", "Service rate, share of no proxy", Share, More;
+    DIRECT_SHARE: "direct_rate_share", "No-Service rate, share of no proxy", Share, More;
     SHARE_MARGIN: "rate_share_margin", "Margin of error of those shares", Share, Neither;
     FIRST_MEDIAN: "first_packet_median_seconds", "First-packet latency: median", Seconds, Less;
     FIRST_P99: "first_packet_p99_seconds", "First-packet latency: p99", Seconds, Less;
