@@ -171,7 +171,10 @@ fn a_failed_read_deletes_nothing_and_releases_no_finalizer() {
 
 /// Does what the Warning asks after a refused create.
 fn remove_leftover_port(s: &Scene, service: &Balanced) {
-    let [port] = &s.cloud.own("ports")[..] else { panic!("Octavia left no port, or several") };
-    service.wait_for_event("LoadBalancerLeftover", &[&text(&port["name"])]);
+    let warning = service.wait_for_event("LoadBalancerLeftover", &[]).message;
+    // The next try may have made a port of its own by now.
+    let mut ports = s.cloud.own("ports");
+    ports.retain(|port| warning.contains(&text(&port["name"])));
+    let [port] = &ports[..] else { panic!("this names no port, or several: {warning}") };
     s.cloud.remove("ports", &id(port));
 }
