@@ -46,8 +46,9 @@ async fn follow_kind<R: Resource>(
 ) -> Infallible {
     let labels = EXCLUDING_LABELS.map(|label| format!("!{label}")).join(",");
     let selection = match R::KIND {
-        Kind::Service => Selection::default().labels(&labels).fields("spec.clusterIP!=None"),
-        Kind::Slice => Selection::default().labels(&labels),
+        // Headless Services are passed over as they are decoded. A server before Kubernetes 1.31
+        // refuses the field selector that would leave them out.
+        Kind::Service | Kind::Slice => Selection::default().labels(&labels),
         Kind::Node => Selection::default().named(node_name),
         Kind::ServiceCidr => Selection::default(),
     };

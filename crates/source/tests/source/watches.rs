@@ -33,6 +33,12 @@ fn lists_and_frames_may_be_split_anywhere_or_joined() {
 }
 
 #[test]
+fn services_are_selected_by_no_field_that_an_older_server_lacks() {
+    let (_server, _follower, watch) = watching(PATIENCE);
+    assert!(!watch.head.contains("fieldSelector"), "{}", watch.head);
+}
+
+#[test]
 fn a_list_is_decoded_before_its_end_has_come() {
     let count = if std::env::var_os("KUBELANE_FULL").is_some() { 100_000 } else { 5000 };
     let items: Vec<_> = (0..count).map(|number| service(&format!("s{number}"), "1")).collect();
@@ -90,7 +96,7 @@ fn a_server_restored_from_a_backup_is_read_afresh() {
     let ahead = br#"{"details": {"causes": [{"reason": "ResourceVersionTooLarge"}]}}"#;
     server.request(&watch_from(5)).answer(504, ahead);
     server.request(&list_from(5)).answer(504, ahead);
-    server.request("None HTTP/1.1").answer(200, &list("2", &[]));
+    server.request("headless HTTP/1.1").answer(200, &list("2", &[]));
     follower.expect(&["start", "end"]);
     server.request(&watch_from(2));
 }
