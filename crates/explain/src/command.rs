@@ -44,7 +44,7 @@ async fn report(options: &Options, cloud: Option<Cloud>) -> Result<Report, Error
     let progress = Progress::start("Connecting");
     let given = Settings::from_flags(&options.proxy)?;
     let running = Settings::of_running_proxy(options, &given);
-    let place = Place::choose(options, &given.config, running.as_ref().map(|one| &one.config))?;
+    let place = Place::choose(options, &given.config)?;
     let reader = Reader::open(&place, options.namespace.as_deref(), &progress).await?;
     let found = Search(&reader).find(options.target.as_ref(), options.namespace.as_deref()).await;
     let found = found.map_err(|error| error.assuming(&reader.assumptions()))?;

@@ -5,6 +5,7 @@
 
 mod connect;
 mod kinds;
+mod local_proxy;
 mod miss;
 mod search;
 

@@ -42,7 +42,8 @@ impl Settings {
         Ok(Self { config, place })
     }
 
-    /// Asks a proxy on this host, at the default address of its metrics.
+    /// Asks a proxy on this host, at the default address of its metrics. Anyone may be listening
+    /// there, so the answer may shape what is shown, but never what is opened, run or sent.
     pub fn of_running_proxy(options: &Options, given: &Self) -> Option<Self> {
         let reads_files = options.manifests.len() + given.config.manifests.len() > 0;
         options.live.unwrap_or(!reads_files).then_some(())?;
@@ -94,7 +95,11 @@ impl Settings {
             (["--config=config.conf".into()], text.trim_start_matches('\u{feff}'));
         let config =
             parse(|platform| config::parse_with(&arguments, platform, |_| Ok(text.into())))?;
-        Ok(config.map(|config| Self { config, place: Some(place) }))
+        Ok(config.map(|mut config| {
+            // The user did not name this text, so it does not get to name a file.
+            config.kubeconfig = None;
+            Self { config, place: Some(place) }
+        }))
     }
 }
 

@@ -5,6 +5,7 @@ use std::{env, path::PathBuf};
 use kubelane_proxy::config::Config;
 use kubelane_source::{Client, ClientSettings, ConnectError};
 
+use super::local_proxy;
 use crate::{Error, options::Options};
 
 pub enum Place {
@@ -15,11 +16,7 @@ pub enum Place {
 impl Place {
     /// Our own flags come first, then the proxy's, then the environment, then the running proxy's
     /// kubeconfig. A proxy may name one that exists only in its pod.
-    pub fn choose(
-        options: &Options,
-        proxy: &Config,
-        running: Option<&Config>,
-    ) -> Result<Self, Error> {
+    pub fn choose(options: &Options, proxy: &Config) -> Result<Self, Error> {
         let names_server = options.kubeconfig.is_some() || options.context.is_some();
         match (&options.manifests[..], &proxy.manifests[..]) {
             (paths @ [_, ..], _) => return Ok(Self::Files(paths.into())),
@@ -27,9 +24,8 @@ impl Place {
             _ => {}
         }
         let master = proxy.master.clone().filter(|_| !names_server);
-        let kubeconfig_of =
-            |proxy: &Config| proxy.kubeconfig.clone().filter(|path| !names_server && path.exists());
-        let files = match options.kubeconfig.clone().or_else(|| kubeconfig_of(proxy)) {
+        let of_proxy = proxy.kubeconfig.clone().filter(|path| !names_server && path.exists());
+        let files = match options.kubeconfig.clone().or(of_proxy) {
             Some(path) => vec![path],
             None if master.is_some() => Vec::new(),
             None => usual_files(),
@@ -37,11 +33,10 @@ impl Place {
         if let (Some(context), []) = (&options.context, &files[..]) {
             return Err(Error::Usage(format!("there is no context {context:?}: {NO_KUBECONFIG}")));
         }
+        let may_borrow = master.is_none() && options.live != Some(false);
         let mut files = files.into_iter();
         Ok(Self::Server(ClientSettings {
-            kubeconfig: files
-                .next()
-                .or_else(|| running.filter(|_| master.is_none()).and_then(kubeconfig_of)),
+            kubeconfig: files.next().or_else(|| may_borrow.then(local_proxy::kubeconfig)?),
             more_kubeconfigs: files.collect(),
             master,
             context: options.context.clone(),

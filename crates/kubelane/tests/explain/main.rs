@@ -5,6 +5,7 @@
 
 mod cloud;
 mod files;
+mod impostors;
 mod node;
 mod odd;
 mod plans;

@@ -1,5 +1,7 @@
 //! On a node, beside a running proxy.
 
+use std::fs;
+
 use kubelane_testbed::{Cluster, Program, Service, Value, json};
 
 use crate::{KUBELANE, kubelane, run_in};
@@ -31,6 +33,26 @@ fn with_no_flags_it_asks_the_proxy_and_checks_the_kernel() {
             "{shown}"
         );
     });
+}
+
+#[test]
+fn the_proxys_kubeconfig_may_be_named_in_its_file() {
+    let cluster = Cluster::start();
+    cluster.api.serve(&Service::new("web", 10), [&cluster.pod("backend", &cluster.node2)]);
+    let config = json!({
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration",
+        "clientConnection": {"kubeconfig": cluster.kubeconfig()}, "conntrack": {"maxPerCore": 0},
+    });
+    let file = cluster.file("config.conf");
+    fs::write(&file, config.to_string()).unwrap();
+    let launch = cluster.proxy(&cluster.node1, Program::Kubelane(KUBELANE.into()));
+    let proxy = launch.without("--kubeconfig").flag(format!("--config={}", file.display())).start();
+    proxy.settle();
+
+    let report = run_in(&cluster.node1.namespace, &mut kubelane("explain web -o json")).json();
+    assert_eq!(report["services"][0]["differences"], json!([]));
+    let elsewhere = run_in(&cluster.node2.namespace, &mut kubelane("explain web"));
+    assert!(elsewhere.errors.contains("found no kubeconfig"), "{}", elsewhere.errors);
 }
 
 #[test]

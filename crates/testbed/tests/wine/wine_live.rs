@@ -86,6 +86,8 @@ fn a_service_starts_follows_the_cluster_logs_to_a_file_and_stops() {
     state("RUNNING");
     let near_only = ["10.96.0.10:80 10.244.1.5", "fd00:96::a:80 fd00:244::105"];
     eventually("both families", near_only, || served(hns));
+    let explained = wine.run(&[r"C:\kubelane.exe", "explain", "default/web"]);
+    assert!(explained.contains("HNS holds exactly this"), "{explained}");
 
     cluster.api.serve(&web(), [far()]);
     let far_only = ["10.96.0.10:80 10.244.2.5", "fd00:96::a:80 fd00:244::205"];
