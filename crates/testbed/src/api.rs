@@ -76,11 +76,24 @@ impl Api {
         self.demand("GET", path, None)
     }
 
-    /// The messages of the Events about the objects of this name.
+    /// The messages of [our Events](Self::our_events) about the objects of this name.
     pub fn events(&self, name: &str) -> Vec<String> {
-        let events =
-            self.items(&format!("/api/v1/events?fieldSelector=involvedObject.name={name}"));
+        let events = self.our_events(&format!("involvedObject.name={name}"));
         events.iter().filter_map(|event| Some(event["message"].as_str()?.into())).collect()
+    }
+
+    /// The Events that match a field selector, and that a program under test has posted.
+    ///
+    /// Tests read Events through this alone. The API server posts its own whenever a repair loop
+    /// happens to meet a Service that is being made, such as "Cluster IP is not allocated".
+    pub fn our_events(&self, selector: &str) -> Vec<Value> {
+        let mut events = self.items(&format!("/api/v1/events?fieldSelector={selector}"));
+        events.retain(|event| {
+            // Each of the two Event APIs names the reporter in another field.
+            let reporters = [&event["source"]["component"], &event["reportingComponent"]];
+            reporters.iter().any(|reporter| UNDER_TEST.iter().any(|name| *reporter == name))
+        });
+        events
     }
 
     /// Any request. A `PATCH` is a merge patch; a reply that is not JSON comes as a string.
@@ -177,5 +190,7 @@ fn root(version: &str) -> String {
     if version.contains('/') { format!("/apis/{version}") } else { format!("/api/{version}") }
 }
 
+/// Kubelane, and the programs that tests compare it with.
+const UNDER_TEST: [&str; 3] = ["kubelane", "kube-proxy", "service-controller"];
 const TIMEOUT: Duration = Duration::from_secs(60);
 const LARGEST_REPLY: u64 = 1 << 30;

@@ -89,9 +89,9 @@ fn foretell(stage: &Stage, done: impl Fn() -> bool) -> Value {
 /// Requires that it writes to neither the cloud nor the cluster.
 fn plan(stage: &Stage) -> (i32, Value) {
     let cluster = || {
-        ["services", "events"].map(|kind| {
-            stage.plane.api.get(&format!("/api/v1/namespaces/default/{kind}"))["items"].take()
-        })
+        let api = &stage.plane.api;
+        let services = api.get("/api/v1/namespaces/default/services")["items"].take();
+        (services, api.our_events("metadata.namespace=default"))
     };
     let (before, mut result) = (cluster(), None);
     let writes = stage.writes_during(|| result = Some(stage.launch().plan()));

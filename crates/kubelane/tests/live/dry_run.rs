@@ -128,6 +128,13 @@ fn it_tells_what_a_start_would_warn_of_and_refuse() {
     let claimed = json!([s.web.cluster_ip(V4).ip()]);
     s.api.serve(&Service::new("loser", 11).with("/spec/externalIPs", claimed), [&s.far]);
     add_rule(&s.node1, "wall", "forward priority 0", "drop");
+    // The API server posts this by itself now and then, and it is not the dry run's doing.
+    s.api.create(&json!({
+        "apiVersion": "v1", "kind": "Event", "metadata": {"namespace": "default", "name": "repair"},
+        "involvedObject": {"kind": "Service", "namespace": "default", "name": "loser"},
+        "reportingComponent": "ipallocator-repair-controller", "type": "Warning",
+        "reason": "ClusterIPNotAllocated", "message": "Cluster IP is not allocated; repairing",
+    }));
     let launch = s.kubelane().without("--cluster-cidr").flag("--udp-timeout=1s");
     let plan = Plan::of(&s, &launch);
     assert_eq!([s.api.events("loser"), s.api.events("node1")].concat(), [""; 0]);

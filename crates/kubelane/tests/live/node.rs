@@ -66,10 +66,8 @@ fn taken_ports_are_reported_on_the_node_and_retried() {
     s.expect_served_by(&s.near);
     let reasons = ["FailedToStartMetricServer", "FailedToStartProxierHealthcheck", "Starting"];
     eventually("the Node's Events", reasons, || {
-        let about = "involvedObject.kind=Node,involvedObject.name=node1";
-        let events = s.api.get(&format!("/api/v1/events?fieldSelector={about}"));
-        let events = events["items"].as_array().unwrap().iter();
-        let mut reasons = Vec::from_iter(events.map(|event| event["reason"].clone()));
+        let events = s.api.our_events("involvedObject.kind=Node,involvedObject.name=node1");
+        let mut reasons = Vec::from_iter(events.iter().map(|event| event["reason"].clone()));
         reasons.sort_by_key(Value::to_string);
         reasons.dedup();
         reasons

@@ -93,12 +93,11 @@ impl Balanced {
         ports.iter().filter_map(|port| port["nodePort"].as_u64()?.try_into().ok()).collect()
     }
 
-    /// The Events that `kubectl describe` would show, the least recently written first.
+    /// The controllers' Events that `kubectl describe` would show, the least recently written first.
     pub fn events(&self) -> Vec<Event> {
         let Self { namespace, uid, .. } = self;
-        let path =
-            format!("/api/v1/namespaces/{namespace}/events?fieldSelector=involvedObject.uid={uid}");
-        let by_version = self.api.items(&path).into_iter().map(|item| {
+        let about = format!("metadata.namespace={namespace},involvedObject.uid={uid}");
+        let by_version = self.api.our_events(&about).into_iter().map(|item| {
             let event = Event {
                 warning: item["type"] == "Warning",
                 reason: text(&item["reason"]),
