@@ -104,7 +104,8 @@ impl<'a> Explainer<'a> {
     fn review(&self, service: &Service, slices: Vec<Slice>, viewpoint: &Viewpoint) -> Review {
         let (zone, ips) =
             (viewpoint.node.zone.as_deref(), viewpoint.identity(self.settings).node_ips());
-        self.reviewer.review(service, slices, zone, &ips, viewpoint.abilities)
+        let abilities = self.settings.config.restrict(viewpoint.abilities);
+        self.reviewer.review(service, slices, zone, &ips, abilities)
     }
 
     fn tracer<'t>(

@@ -13,11 +13,16 @@ pub enum Error {
     TooOld(Version),
     #[error("HNS {0} has no direct server return; turn enableDSR (--enable-dsr) off")]
     NoDsr(Version),
-    #[error("{0:?} is an overlay network; give an unused pod address of this node in --source-vip")]
+    #[error(
+        "{0:?} is an overlay network; give an unused pod address of this node in \
+         winkernel.sourceVip (--source-vip)"
+    )]
     NoSourceVip(String),
     #[error("HNS has no network named {0:?}")]
     NoNetwork(String),
-    #[error("this node has no address; its Node should list one, or pass --bind-address")]
+    #[error(
+        "this node has no address; its Node should list one, or set bindAddress (--bind-address)"
+    )]
     NoNodeIp,
     #[error("no adapter has this node's address, {0}")]
     NoAdapter(IpAddr),
@@ -90,7 +95,9 @@ impl Code {
     pub(crate) fn hint(self) -> &'static str {
         match self {
             Self::PORT_TAKEN => "; a socket of the host or another load balancer has the port",
-            Self::INVALID_IP | Self::RESERVED_ADDRESS => "; on an overlay, check --source-vip",
+            Self::INVALID_IP | Self::RESERVED_ADDRESS => {
+                "; on an overlay, check sourceVip (--source-vip)"
+            }
             _ => "",
         }
     }

@@ -26,6 +26,7 @@ pub struct Version(pub u32, pub u32);
 impl Version {
     pub fn abilities(self) -> Abilities {
         Abilities {
+            external_ips: true,
             source_ranges: false,
             affinity: if self >= Self(12, 0) { Affinity::Untimed } else { Affinity::Absent },
             client_address: match self.has_dsr() {

@@ -49,6 +49,32 @@ fn wine_waits_for_the_network_and_tells_a_service_what_hns_refuses() {
 }
 
 #[test]
+fn wine_serves_no_external_ip_with_their_gate_off() {
+    if Wine::skips() {
+        return;
+    }
+    let (cluster, hns) = (Cluster::start(), Hns::new((9, 5)));
+    hns.add_network(&Network::l2bridge("pods", "192.0.2.11"));
+    let web = Service::new("web", 10).only(Family::V4).ports([Port::new(Protocol::Tcp, 80)]);
+    let pod = Pair([10, 244, 2, 5].into(), "fd00:244::205".parse().unwrap());
+    cluster.api.serve(&web.external_ips(), [Endpoint::new(pod, "node2")]);
+
+    let wine = Wine::start(&cluster.node1, &hns);
+    for (allowed, count) in [(true, 2), (false, 1)] {
+        let proxy = wine.proxy(&[
+            format!("--kubeconfig={}", Wine::path(&cluster.kubeconfig())),
+            format!("--feature-gates=AllowServiceExternalIPs={allowed}"),
+            "--hostname-override=node1".into(),
+            "--network-name=pods".into(),
+        ]);
+        proxy.wait_until_ready();
+        assert_eq!(hns.load_balancers().len(), count, "{:#?}", hns.summary());
+        assert!(proxy.interrupt().success(), "{}", proxy.log());
+    }
+    assert_eq!(hns.load_balancers()[0]["FrontendVIPs"][0], "10.96.0.10");
+}
+
+#[test]
 fn wine_deletes_nothing_before_the_lists_are_whole_and_rotates_its_log() {
     if Wine::skips() {
         return;

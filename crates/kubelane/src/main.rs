@@ -61,7 +61,7 @@ fn dispatch(mut arguments: impl Iterator<Item = OsString>) -> Result<ExitCode> {
         .collect::<Result<Vec<_>>>()?;
     let name = Path::new(&program).file_stem().unwrap_or_default().to_ascii_lowercase();
     match name.to_str() {
-        Some("kube-proxy") => proxy("kube-proxy", &arguments),
+        Some(KUBE_PROXY) => proxy(KUBE_PROXY, &arguments),
         Some("kubectl-lane") => command("kubectl lane", &arguments),
         Some("kubectl_complete-lane") => {
             print(&completion::complete(&commands(), &arguments)).map(done)
@@ -154,6 +154,7 @@ fn proxy(name: &str, arguments: &[String]) -> Result<ExitCode> {
     };
     match command {
         Command::Help => print(&config::help(name))?,
+        Command::Version { raw } if name == KUBE_PROXY => print(&kube_proxy_version(raw))?,
         Command::Version { raw } => print(&version(raw))?,
         Command::WriteConfig { path, config } => {
             start_logs(&config, None);
@@ -232,10 +233,17 @@ fn version(raw: bool) -> String {
     format!("kubelane {version} {os}/{arch}, following kube-proxy {major}.{minor}\n")
 }
 
+/// Start scripts, such as Calico's for Windows, pick their flags by the release in this line.
+fn kube_proxy_version(raw: bool) -> String {
+    let (major, minor) = KUBE_PROXY_RELEASE;
+    format!("Kubernetes v{major}.{minor}.0 ({})\n", version(raw).trim_end())
+}
+
 fn print(text: &str) -> Result<()> {
     terminal::print(text).context("cannot write to standard output")
 }
 
+const KUBE_PROXY: &str = "kube-proxy";
 /// The exit status of a failure, where 1 is an answer: a plan that is not empty, or no match.
 const TROUBLE: u8 = 2;
 

@@ -57,9 +57,13 @@ fn help_leads_with_what_matters() {
 #[test]
 fn under_kube_proxys_name_it_is_the_proxy() {
     assert!(run("/usr/local/bin/kube-proxy -h").out.contains("Usage: kube-proxy [FLAGS]"));
-    let version = format!("kubelane {}\n", env!("CARGO_PKG_VERSION"));
-    for line in ["kube-proxy --version", "kubelane --version", "kubelane proxy --version"] {
-        assert_eq!(run(line).out, version, "{line}");
+    let version = format!("kubelane {}", env!("CARGO_PKG_VERSION"));
+    for line in ["kubelane --version", "kubelane proxy --version"] {
+        assert_eq!(run(line).out, format!("{version}\n"), "{line}");
+    }
+    // Calico's start script for Windows throws unless it finds a release here.
+    for line in ["kube-proxy --version", "kube-proxy.exe --version"] {
+        assert_eq!(run(line).out, format!("Kubernetes v1.34.0 ({version})\n"), "{line}");
     }
     assert!(run("kube-proxy --version=raw").out.contains("following kube-proxy 1.34"));
 }

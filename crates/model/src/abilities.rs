@@ -5,6 +5,8 @@ use crate::{Forwarding, Kind, Policy, Problem, Service};
 /// The default is nftables'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Abilities {
+    /// Every data plane can serve them, but the operator may forbid it.
+    pub external_ips: bool,
     pub source_ranges: bool,
     pub affinity: Affinity,
     pub client_address: ClientAddress,
@@ -32,6 +34,7 @@ pub enum ClientAddress {
 impl Default for Abilities {
     fn default() -> Self {
         Self {
+            external_ips: true,
             source_ranges: true,
             affinity: Affinity::Timed,
             client_address: ClientAddress::Unmasqueraded,
@@ -61,6 +64,7 @@ impl Abilities {
         let sticky = service.affinity_seconds.is_some();
         let indirect = self.client_address == ClientAddress::Lost;
         let checks = [
+            (!self.external_ips && !service.external_ips.is_empty(), Problem::NoExternalIps),
             (!self.source_ranges && !service.source_ranges.is_empty(), Problem::NoSourceRanges),
             (sticky && self.affinity == Affinity::Absent, Problem::NoAffinity),
             (sticky && self.affinity == Affinity::Untimed, Problem::NoAffinityTimeout),

@@ -205,6 +205,7 @@ pub enum Problem {
     TooManyBackends { port: u16, family: Family },
     TooManyPairs { kept: usize },
     MixedTargetPorts { port: u16, family: Family, used: u16 },
+    NoExternalIps,
     NoSourceRanges,
     NoAffinity,
     NoAffinityTimeout,
@@ -235,6 +236,10 @@ impl fmt::Display for Problem {
                 f,
                 "the {family} endpoints of port {port} listen on several ports, and this node \
                  takes one: only those on {used} get traffic"
+            ),
+            Self::NoExternalIps => f.write_str(
+                "this node does not serve externalIPs: its proxy has the feature gate \
+                 AllowServiceExternalIPs off",
             ),
             Self::NoSourceRanges => f.write_str(
                 "this node cannot enforce loadBalancerSourceRanges: it admits any client that \

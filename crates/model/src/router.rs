@@ -122,6 +122,8 @@ impl Router<'_> {
     ) -> Vec<Route> {
         let service = self.service;
         let mut asked: Vec<_> = claims::frontends(service, port, family).collect();
+        // Their bids can stay, since an external IP never wins against another kind of frontend.
+        asked.retain(|(_, kind)| *kind != Kind::ExternalIp || self.abilities.external_ips);
         asked.sort_unstable_by_key(|&(frontend, kind)| (kind, frontend));
         asked.dedup();
         let mut routes = Vec::with_capacity(asked.len());

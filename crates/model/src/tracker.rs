@@ -54,8 +54,9 @@ impl Tracker {
 
     /// From the next checkout on, routes are for a data plane that can do this.
     pub fn set_abilities(&mut self, abilities: Abilities) {
-        self.vantage.abilities = abilities;
-        self.dirty.extend(self.services.keys().cloned());
+        if std::mem::replace(&mut self.vantage.abilities, abilities) != abilities {
+            self.dirty.extend(self.services.keys().cloned());
+        }
     }
 
     /// Returns whether the event told us anything new.

@@ -3,6 +3,7 @@
 mod fields;
 mod file;
 mod flags;
+mod gates;
 mod resolve;
 mod settings;
 #[cfg(test)]
@@ -20,6 +21,7 @@ use std::{
 
 use ipnet::IpNet;
 use kubelane_daemon::{flags::FlagError, logs};
+use kubelane_model::{Abilities, Family};
 use kubelane_source::{ReadError, read_text};
 
 use flags::{Action, CommandLine};
@@ -84,6 +86,8 @@ pub struct Config {
     pub node_port_addresses: NodePortAddresses,
     /// Whether 127.0.0.1 may serve node ports, if `node_port_addresses` covers it.
     pub localhost_node_ports: bool,
+    /// Whether Services' `externalIPs` are served.
+    pub external_ips: bool,
     pub masquerade_all: bool,
     /// From 0 to 31.
     pub masquerade_bit: u8,
@@ -105,6 +109,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// What the proxy does on a data plane that has `abilities`.
+    pub fn restrict(&self, abilities: Abilities) -> Abilities {
+        Abilities { external_ips: abilities.external_ips && self.external_ips, ..abilities }
+    }
+
     /// The settings as a KubeProxyConfiguration file.
     pub fn to_yaml(&self) -> String {
         yaml::write(&self.settings.to_json())
@@ -146,11 +155,19 @@ pub enum DetectLocal {
     InterfacePrefix(String),
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum NodePortAddresses {
-    Primary,
-    /// A family with no CIDR here accepts on all its addresses.
-    Within(Vec<IpNet>),
+/// A family of which this names nothing accepts on all its addresses.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodePortAddresses {
+    /// Whether the node's own address of each family is among them.
+    pub primary: bool,
+    pub cidrs: Vec<IpNet>,
+}
+
+impl NodePortAddresses {
+    /// Whether loopback is asked for by name, and not only as part of a wider range.
+    fn names_loopback(&self, family: Family) -> bool {
+        self.cidrs.iter().any(|cidr| family.holds(cidr.addr()) && cidr.addr().is_loopback())
+    }
 }
 
 /// Zero leaves the host's value alone.

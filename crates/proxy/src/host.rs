@@ -62,25 +62,27 @@ impl Host {
         if conntrack.max_per_core > 0 {
             let scaled = u64::from(conntrack.max_per_core) * self.cpus();
             let max = scaled.max(conntrack.min.into()).min(i32::MAX as u64) as i64;
-            let off = "--conntrack-max-per-core=0 (conntrack.maxPerCore)";
+            let off = &setting("conntrack.maxPerCore", "conntrack-max-per-core", "0");
             want(&format!("{CONNTRACK}max"), max, off);
             if !self.read(HASH_SIZE).is_ok_and(|size| size >= max / 4) {
                 want(HASH_SIZE, max / 4, off);
             }
         }
-        for (name, timeout) in [
-            ("tcp_timeout_established", conntrack.tcp_established),
-            ("tcp_timeout_close_wait", conntrack.tcp_close_wait),
-            ("udp_timeout", conntrack.udp),
-            ("udp_timeout_stream", conntrack.udp_stream),
+        for (name, field, timeout) in [
+            ("tcp_timeout_established", "tcpEstablishedTimeout", conntrack.tcp_established),
+            ("tcp_timeout_close_wait", "tcpCloseWaitTimeout", conntrack.tcp_close_wait),
+            ("udp_timeout", "udpTimeout", conntrack.udp),
+            ("udp_timeout_stream", "udpStreamTimeout", conntrack.udp_stream),
         ] {
             if !timeout.is_zero() {
-                let off = format!("--conntrack-{}=0", name.replace('_', "-"));
+                let flag = format!("conntrack-{}", name.replace('_', "-"));
+                let off = setting(&format!("conntrack.{field}"), &flag, "0s");
                 want(&format!("{CONNTRACK}{name}"), timeout.as_secs().max(1) as i64, &off);
             }
         }
         if conntrack.tcp_be_liberal {
-            want(&format!("{CONNTRACK}tcp_be_liberal"), 1, "--conntrack-tcp-be-liberal=false");
+            let off = setting("conntrack.tcpBeLiberal", "conntrack-tcp-be-liberal", "false");
+            want(&format!("{CONNTRACK}tcp_be_liberal"), 1, &off);
         }
         sysctls
     }
@@ -99,8 +101,9 @@ impl Host {
 
     /// None if it is set already.
     pub fn localnet_sysctl(&self) -> Option<Sysctl> {
-        let off = "--iptables-localhost-nodeports=false (iptables.localhostNodePorts)";
-        self.differing("proc/sys/net/ipv4/conf/all/route_localnet", 1, off)
+        let off = setting("iptables.localhostNodePorts", "iptables-localhost-nodeports", "false");
+        let off = format!("{off}, or in nftables mode by no localhost in nodePortAddresses");
+        self.differing("proc/sys/net/ipv4/conf/all/route_localnet", 1, &off)
     }
 
     /// Fails as a write would for lack of the file or the right, and writes nothing.
@@ -179,7 +182,7 @@ pub struct Sysctl {
     /// None if it cannot be read.
     pub old: Option<i64>,
     pub value: i64,
-    /// The flag that does without the write.
+    /// The setting that does without the write.
     off: String,
 }
 
@@ -224,6 +227,11 @@ impl HostError {
     pub fn is_read_only(&self) -> bool {
         self.cause.kind() == ErrorKind::ReadOnlyFilesystem
     }
+}
+
+/// Names both spellings, since the flag is ignored beside `--config`.
+fn setting(field: &str, flag: &str, value: &str) -> String {
+    format!("\"{field}: {value}\" in the configuration file (with no file, --{flag}={value})")
 }
 
 /// Counts a list such as `0-3,8`.
@@ -310,6 +318,27 @@ mod tests {
         let error = Host::at(root.path()).prepare(&config("")).unwrap_err().to_string();
         for part in ["nf_conntrack_max", "load the nf_conntrack module", "max-per-core=0"] {
             assert!(error.contains(part), "{error}");
+        }
+    }
+
+    #[test]
+    fn each_cure_works_as_a_flag_and_in_a_file() {
+        let root = TempDir::new().unwrap();
+        let host = Host::at(root.path());
+        let all = "--conntrack-tcp-be-liberal --conntrack-udp-timeout=1s \
+                   --conntrack-udp-timeout-stream=1s";
+        let sysctls = host.conntrack_sysctls(&config(all).conntrack);
+        let (mut flags, mut fields) = (all.to_owned(), String::new());
+        for Sysctl { off, .. } in &sysctls {
+            flags += &format!(" {}", off.rsplit(' ').next().unwrap().trim_end_matches(')'));
+            fields += &off.split('"').nth(1).unwrap().replace("conntrack.", "\n  ");
+        }
+        let head = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration";
+        put(&root, "config.conf", &format!("{head}\nconntrack:{fields}"));
+        for flags in [flags, format!("--config={}/config.conf", root.path().display())] {
+            let cured = config(&flags);
+            assert!(host.conntrack_sysctls(&cured.conntrack).is_empty(), "{flags} {fields}");
+            assert!(!cured.warnings.concat().contains("unknown"), "{:?}", cured.warnings);
         }
     }
 

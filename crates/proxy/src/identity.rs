@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 use kubelane_model::{Detector, Family, Node};
 
-use crate::config::{Config, DetectLocal, NodePortAddresses};
+use crate::config::{Config, DetectLocal};
 
 /// The name of this node's Node, given the host's name.
 pub fn node_name(config: &Config, host_name: &str) -> Result<String, NoName> {
@@ -44,7 +44,8 @@ impl Identity {
         in_use.retain(|family| self.family(*family).node_ip.is_some());
         if in_use.is_empty() {
             in_use.push(Family::V4);
-            if config.node_port_addresses == NodePortAddresses::Primary {
+            let is_everywhere = self.family(Family::V4).node_ports == Addresses::All;
+            if config.node_port_addresses.primary && is_everywhere {
                 let text = "the Node has no address yet, so node ports are open on all addresses";
                 warnings.push(text.to_owned());
             }
@@ -86,16 +87,17 @@ impl FamilyIdentity {
             DetectLocal::Bridge(name) => Some(Detector::Interface(name.clone())),
             DetectLocal::InterfacePrefix(prefix) => Some(Detector::InterfacePrefix(prefix.clone())),
         };
-        let node_ports = Addresses::within(match &config.node_port_addresses {
-            NodePortAddresses::Primary => {
-                node_ip.into_iter().filter(|ip| !ip.is_loopback()).map(IpNet::from).collect()
-            }
-            NodePortAddresses::Within(cidrs) => cidrs.iter().copied().filter(in_family).collect(),
-        });
+        let primary = config.node_port_addresses.primary;
+        let mut cidrs = config.node_port_addresses.cidrs.clone();
+        cidrs.retain(in_family);
+        // The Node has no say in this, so that `--init-only` comes to the same answer without it.
+        let names_only_primary = primary && cidrs.is_empty();
         let loopback_node_ports = config.localhost_node_ports
             && family == Family::V4
-            && config.node_port_addresses != NodePortAddresses::Primary
-            && node_ports.reach_loopback();
+            && !names_only_primary
+            && Addresses::within(&cidrs).reach_loopback();
+        cidrs.extend(node_ip.filter(|ip| primary && !ip.is_loopback()).map(IpNet::from));
+        let node_ports = Addresses::within(&cidrs);
         Self { node_ip, detector, node_ports, loopback_node_ports }
     }
 }
@@ -109,8 +111,8 @@ pub enum Addresses {
 }
 
 impl Addresses {
-    fn within(cidrs: Vec<IpNet>) -> Self {
-        let cidrs = IpNet::aggregate(&cidrs);
+    fn within(cidrs: &[IpNet]) -> Self {
+        let cidrs = IpNet::aggregate(&cidrs.to_vec());
         if cidrs.iter().all(|cidr| cidr.prefix_len() == 0) {
             Self::All
         } else {
@@ -183,7 +185,12 @@ mod tests {
 
     #[test]
     fn node_ports_follow_the_mode_and_the_list() {
-        let within = |cidr| Addresses::Within(vec![net(cidr)]);
+        let within = |cidrs: &str| Addresses::Within(cidrs.split(' ').map(net).collect());
+        let gated = |addresses| {
+            let gate = "--feature-gates=KubeProxyNFTablesLocalhostNodePorts=true";
+            format!("--proxy-mode=nftables {gate} --nodeport-addresses={addresses}")
+        };
+        let near = || within("10.0.0.1/32 127.0.0.0/8");
         for (flags, addresses, loopback) in [
             ("", Addresses::All, true),
             ("--iptables-localhost-nodeports=false", Addresses::All, false),
@@ -193,9 +200,21 @@ mod tests {
             ("--nodeport-addresses=fd00::/8", Addresses::All, true),
             ("--nodeport-addresses=10.1.2.3/8,10.1.0.0/16", within("10.0.0.0/8"), false),
             ("--nodeport-addresses=127.0.0.0/8", within("127.0.0.0/8"), true),
+            ("--nodeport-addresses=all", Addresses::All, true),
+            ("--nodeport-addresses=localhost", within("127.0.0.0/8"), true),
+            ("--nodeport-addresses=primary,localhost", near(), true),
+            ("--nodeport-addresses=primary,11.0.0.0/8", within("10.0.0.1/32 11.0.0.0/8"), false),
+            ("--proxy-mode=nftables --nodeport-addresses=primary,localhost", near(), false),
+            (&gated("primary,localhost"), near(), true),
+            (&gated("all,localhost"), Addresses::All, true),
+            (&gated("all"), Addresses::All, false),
         ] {
             let found = v4(flags);
-            assert_eq!((found.node_ports, found.loopback_node_ports), (addresses, loopback));
+            assert_eq!(
+                (found.node_ports, found.loopback_node_ports),
+                (addresses, loopback),
+                "{flags}"
+            );
         }
     }
 

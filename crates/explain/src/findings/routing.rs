@@ -186,6 +186,9 @@ fn of_problem(problem: &Problem) -> Finding {
         Problem::MixedTargetPorts { .. } => {
             (Code::Unsupported, Warning, "Have all pods listen on the same port number.")
         }
+        Problem::NoExternalIps => {
+            (Code::ExternalIpsOff, Warning, "Use a load balancer or a node port instead.")
+        }
         Problem::NoSourceRanges => {
             (Code::Unsupported, Warning, "Make sure that the cloud's firewall enforces the ranges.")
         }

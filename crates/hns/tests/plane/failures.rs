@@ -253,7 +253,7 @@ fn a_bad_source_vip_is_named_and_costs_no_working_load_balancer() {
     node.restart();
     node.wait(100);
     assert_eq!(node.balancer(WEB), balancer);
-    node.expect_warnings(&["check --source-vip", "test/web: the source VIP 10.0.0.1 has no"]);
+    node.expect_warnings(&["check sourceVip", "test/web: the source VIP 10.0.0.1 has no"]);
 }
 
 pub fn refuse(op: Op, code: u32) -> Fault {

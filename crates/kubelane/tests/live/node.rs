@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpListener};
 
-use crate::stage::*;
+use crate::{facts::Plan, stage::*};
 
 #[test]
 fn a_node_that_comes_late_and_is_then_made_anew_is_followed() {
@@ -51,6 +51,49 @@ fn the_detectors_interface_may_appear_later() {
     let bridged = s.bridged_pod("bridged", &s.node1);
     expect_soon(&bridged, &cluster_ips(&s.web), &["near"]);
     expect(&s.client, &cluster_ips(&s.web), &["near masqueraded"]);
+}
+
+#[test]
+fn with_their_gate_off_external_ips_get_no_rule_and_each_command_says_so() {
+    let s = Stage::new();
+    serving(s.kubelane()).kill();
+    let launch = s.kubelane().flag("--feature-gates=AllowServiceExternalIPs=false");
+    let deleted = Plan::of(&s, &launch).harmful();
+    assert_eq!(deleted.len(), flows(&external_ips(&s.web)).len(), "{deleted:#?}");
+
+    let proxy = serving(launch);
+    expect(&s.outside, &external_ips(&s.web), &[GATEWAY]);
+    expect(&s.outside, &balancer_ips(&s.web), &["near masqueraded"]);
+    proxy.wait_for_log(&["default/web", "AllowServiceExternalIPs"]);
+
+    // It is given no gate, so it must learn of it from the proxy.
+    let explained = s.node1.run(&format!("{} explain web -o json", binary().display()));
+    let web = &explained.parse::<Value>().unwrap()["services"][0];
+    assert_eq!(web["differences"], json!([]), "{explained}");
+    assert_eq!(web["findings"][0]["code"], "externalIpsOff", "{explained}");
+    assert!(!explained.contains(r#""externalIP""#), "{explained}");
+}
+
+#[test]
+fn node_port_addresses_mix_keywords_and_ranges() {
+    let s = Stage::new();
+    let port = s.web.node_port_on(&s.node1, V4).port();
+    let at = |host: &Host| both(|family| SocketAddr::new(host.ip(family), port));
+    let second = both(|family| s.node1.second.ips.net(family, 0).to_string()).join(",");
+    let gate = "--feature-gates=KubeProxyNFTablesLocalhostNodePorts=true";
+    for (addresses, [primary, other, loopback]) in [
+        ("all", [true, true, false]),
+        ("localhost", [false, false, true]),
+        ("primary,localhost", [true, false, true]),
+        (&format!("primary,{second}"), [true, true, false]),
+    ] {
+        let _proxy =
+            serving(s.kubelane().flags([gate, &format!("--nodeport-addresses={addresses}")]));
+        let fate = |is_open| if is_open { ["near masqueraded"] } else { ["refused"] };
+        expect(&s.outside, &at(&s.node1), &fate(primary));
+        expect(&s.outside, &at(&s.node1.second), &fate(other));
+        expect_soon(&s.node1, &[([127, 0, 0, 1], port).into()], &fate(loopback));
+    }
 }
 
 #[test]

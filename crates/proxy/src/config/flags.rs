@@ -8,6 +8,7 @@ use kubelane_daemon::flags::{
     Value,
 };
 use kubelane_daemon::logs::FileOptions;
+use kubelane_model::parse_ip;
 
 use super::{ConfigError, Platform, fields, quote, settings::Settings};
 
@@ -136,18 +137,36 @@ impl CommandLine {
                     warnings.push(format!("{place}: has no effect; kube-proxy has retired it"));
                     continue;
                 }
-                Target::Action(_) | Target::Unused => continue,
+                Target::Action(_) | Target::Unused | Target::PortOf(_) => continue,
             };
-            let is_address = matches!(&*path, "healthzBindAddress" | "metricsBindAddress");
             if *value == Value::Text(String::new()) {
                 continue;
             } else if has_file && !overrides_file(&path) {
                 warnings.push(format!("{place}: ignored beside --config; set {path} in the file"));
-            } else if is_address && value.to_string().parse::<SocketAddr>().is_err() {
-                let problem = format!("expected IP:port, found {}", quote(&value.to_string()));
-                return Err(ConfigError::invalid(place, problem));
             } else {
                 settings.set(&path, value.clone(), place);
+            }
+        }
+        self.add_ports(settings, has_file, warnings)
+    }
+
+    /// The deprecated port flags count only beside a flag that gives an address with no port.
+    fn add_ports(
+        &self,
+        settings: &mut Settings,
+        has_file: bool,
+        warnings: &mut Vec<String>,
+    ) -> Result<(), ConfigError> {
+        for (flag, value) in &self.0 {
+            let (Target::PortOf(path), Value::Int(port)) = (flag.target, value) else { continue };
+            let place = format!("--{}", flag.name);
+            match parse_ip(&settings.text(path)).filter(|_| !has_file && *port != 0) {
+                Some(ip) => {
+                    let refuse = |_| ConfigError::invalid(place, format!("{port} is no port"));
+                    let address = SocketAddr::new(ip, u16::try_from(*port).map_err(refuse)?);
+                    settings.rewrite(path, Value::Text(address.to_string()));
+                }
+                None => warnings.push(format!("{place}: ignored; give the port in {path}")),
             }
         }
         Ok(())
@@ -164,6 +183,8 @@ pub enum Target {
     Field(&'static str),
     /// A field of the section `nftables` in that mode, else of `iptables`.
     OfMode(&'static str),
+    /// The port of an address field.
+    PortOf(&'static str),
     Action(Action),
     /// kube-proxy does nothing with it either.
     Unused,
@@ -225,7 +246,7 @@ static GROUPS: &[(&str, &[Row])] = &[
         action("help", Bool, Action::Help, "Print this text").short('h'),
     ]),
     ("Traffic", &[
-        field("nodeport-addresses", List, "nodePortAddresses", "CIDRs that serve node ports, or \"primary\""),
+        field("nodeport-addresses", List, "nodePortAddresses", "Where node ports are: CIDRs, primary, localhost, all"),
         field("iptables-localhost-nodeports", Bool, "iptables.localhostNodePorts", "Node ports on 127.0.0.1, in iptables mode"),
         field("bind-address", Text, "bindAddress", "This node's IP, over the Node's"),
         field("detect-local-mode", Text, "detectLocalMode", "Or NodeCIDR, BridgeInterface, InterfaceNamePrefix"),
@@ -288,6 +309,8 @@ static UNLISTED: &[Row] = &[
     field("log-text-info-buffer-size", Text, "logging.options.text.infoBufferSize", ""),
     field("log-text-split-stream", Bool, "logging.options.text.splitStream", ""),
     field("vmodule", List, "logging.vmodule", ""),
+    Flag::new("healthz-port", Int, Target::PortOf("healthzBindAddress"), ""),
+    Flag::new("metrics-port", Int, Target::PortOf("metricsBindAddress"), ""),
     Flag::new("alsologtostderr", Bool, Target::LogFile, ""),
     Flag::new("logtostderr", Bool, Target::LogFile, ""),
     Flag::new("boot-id-file", Text, Target::Unused, ""),
@@ -298,9 +321,7 @@ static RETIRED: &[Row] = &[
     retired("add-dir-header", Bool),
     retired("cleanup-ipvs", Bool),
     retired("conntrack-max", Int),
-    retired("healthz-port", Int),
     retired("log-backtrace-at", Text),
-    retired("metrics-port", Int),
     retired("one-output", Bool),
     retired("proxy-port-range", Text),
     retired("resource-container", Text),

@@ -10,7 +10,8 @@ use kubelane_daemon::{GoDuration, flags::Value, logs};
 use kubelane_model::{Family, parse_cidr, parse_ip};
 
 use super::{
-    Config, ConfigError, Conntrack, DetectLocal, Mode, NodePortAddresses, Platform, Windows, quote,
+    Config, ConfigError, Conntrack, DetectLocal, Mode, NodePortAddresses, Platform, Windows, gates,
+    quote,
     settings::{Settings, gate, module_level},
 };
 
@@ -28,6 +29,7 @@ pub fn resolve(mut settings: Settings, platform: Platform) -> Result<Config, Con
 
     let masquerade = if mode == Mode::Nftables { "nftables" } else { "iptables" };
     let conntrack = conntrack(&settings)?;
+    let node_port_addresses = node_port_addresses(&settings)?;
     let like_iptables = matches!(mode, Mode::Iptables | Mode::Ipvs);
     Ok(Config {
         mode,
@@ -40,12 +42,19 @@ pub fn resolve(mut settings: Settings, platform: Platform) -> Result<Config, Con
         metrics_address,
         bind_hard_fail: settings.is_on("bindAddressHardFail"),
         detect_local: detect_local(&settings)?,
-        node_port_addresses: match (node_port_addresses(&settings)?, mode) {
-            (_, Mode::Kernelspace) => NodePortAddresses::Within(Vec::new()),
-            (addresses, _) => addresses,
+        localhost_node_ports: match mode {
+            Mode::Iptables => settings.is_on("iptables.localhostNodePorts"),
+            Mode::Nftables => {
+                gates::allows_localhost_node_ports(&settings)
+                    && node_port_addresses.names_loopback(Family::V4)
+            }
+            Mode::Ipvs | Mode::Kernelspace => false,
         },
-        localhost_node_ports: mode == Mode::Iptables
-            && settings.is_on("iptables.localhostNodePorts"),
+        node_port_addresses: match mode {
+            Mode::Kernelspace => NodePortAddresses::default(),
+            _ => node_port_addresses,
+        },
+        external_ips: gates::allows_external_ips(&settings),
         masquerade_all: settings.is_on(&format!("{masquerade}.masqueradeAll")),
         masquerade_bit: settings.number(&format!("{masquerade}.masqueradeBit"), 0, 31)? as u8,
         drop_invalid: like_iptables,
@@ -181,7 +190,9 @@ fn detect_local(settings: &Settings) -> Result<DetectLocal, ConfigError> {
 
 fn cluster_cidrs(settings: &Settings) -> Result<Vec<IpNet>, ConfigError> {
     let Some(text) = settings.optional_text("clusterCIDR") else { return Ok(Vec::new()) };
-    let cidrs = cidrs(settings, "clusterCIDR", text.split(','))?;
+    let refuse = |item| mismatch(settings, "clusterCIDR", "a CIDR such as 10.0.0.0/16", item);
+    let cidrs = text.split(',').map(|item| parse_cidr(item.trim()).ok_or_else(|| refuse(item)));
+    let cidrs = cidrs.collect::<Result<Vec<_>, _>>()?;
     for family in Family::ALL {
         if cidrs.iter().filter(|cidr| family.holds(cidr.addr())).count() > 1 {
             let problem = format!("has two {family} CIDRs; give one, or one of each family");
@@ -193,14 +204,26 @@ fn cluster_cidrs(settings: &Settings) -> Result<Vec<IpNet>, ConfigError> {
 
 fn node_port_addresses(settings: &Settings) -> Result<NodePortAddresses, ConfigError> {
     let path = "nodePortAddresses";
-    let items = settings.list(path);
-    match &items[..] {
-        [only] if only == "primary" => Ok(NodePortAddresses::Primary),
-        _ if items.iter().any(|item| item == "primary") => {
-            Err(settings.refuse(path, "\"primary\" must stand alone"))
+    let (items, mut addresses) = (settings.list(path), NodePortAddresses::default());
+    for (index, item) in items.iter().enumerate() {
+        let is_keyword = ["primary", "localhost", "all"].contains(&item.as_str());
+        if is_keyword && items[..index].contains(item) {
+            return Err(settings.refuse(path, format!("names {} twice", quote(item))));
         }
-        _ => cidrs(settings, path, items.iter().map(String::as_str)).map(NodePortAddresses::Within),
+        let ranges: &[&str] = match item.as_str() {
+            "primary" => &[],
+            "localhost" => &["127.0.0.0/8", "::1/128"],
+            "all" => &["0.0.0.0/0", "::/0"],
+            cidr => &[cidr],
+        };
+        addresses.primary |= item == "primary";
+        for range in ranges {
+            let expected = "a CIDR such as 10.0.0.0/16, or primary, localhost or all";
+            let cidr = parse_cidr(range.trim());
+            addresses.cidrs.push(cidr.ok_or_else(|| mismatch(settings, path, expected, item))?);
+        }
     }
+    Ok(addresses)
 }
 
 fn conntrack(settings: &Settings) -> Result<Conntrack, ConfigError> {
@@ -239,15 +262,6 @@ fn windows(settings: &Settings) -> Result<Windows, ConfigError> {
 fn ip(settings: &Settings, path: &str) -> Result<Option<IpAddr>, ConfigError> {
     let Some(text) = settings.optional_text(path) else { return Ok(None) };
     parse_ip(text.trim()).map(Some).ok_or_else(|| mismatch(settings, path, "an IP address", &text))
-}
-
-fn cidrs<'a>(
-    settings: &Settings,
-    path: &str,
-    items: impl Iterator<Item = &'a str>,
-) -> Result<Vec<IpNet>, ConfigError> {
-    let refuse = |item| mismatch(settings, path, "a CIDR such as 10.0.0.0/16", item);
-    items.map(|item| parse_cidr(item.trim()).ok_or_else(|| refuse(item))).collect()
 }
 
 fn mismatch(settings: &Settings, path: &str, expected: &str, found: &str) -> ConfigError {

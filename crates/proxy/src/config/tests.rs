@@ -34,11 +34,12 @@ fn from_file(body: &str) -> Config {
 
 #[test]
 fn the_mode_decides_the_defaults() {
-    let all = NodePortAddresses::Within(Vec::new());
+    let all = NodePortAddresses::default();
+    let primary = NodePortAddresses { primary: true, cidrs: Vec::new() };
     for (flags, mode, addresses, [localhost, invalid, chains]) in [
         ("", Mode::Iptables, &all, [true; 3]),
         ("--proxy-mode=ipvs", Mode::Ipvs, &all, [false, true, true]),
-        ("--proxy-mode=nftables", Mode::Nftables, &NodePortAddresses::Primary, [false; 3]),
+        ("--proxy-mode=nftables", Mode::Nftables, &primary, [false; 3]),
     ] {
         let config = from_flags(flags);
         assert_eq!((config.mode, &config.node_port_addresses), (mode, addresses), "{flags}");
@@ -137,6 +138,41 @@ fn each_setting_that_is_not_honoured_gets_one_warning() {
 }
 
 #[test]
+fn a_gate_that_changes_routing_is_honoured_or_warned_of() {
+    let gated = |gates: &str| from_flags(&format!("--proxy-mode=nftables --feature-gates={gates}"));
+    for (gates, external_ips) in [
+        ("AllowServiceExternalIPs=false", false),
+        ("AllowServiceExternalIPs=false,AllowServiceExternalIPs=true", true),
+        ("TopologyAwareHints=true,WinDSR=false", true),
+    ] {
+        let config = gated(gates);
+        assert_eq!((config.external_ips, config.warnings), (external_ips, vec![]), "{gates}");
+    }
+    let file = format!("{HEAD}featureGates: {{AllowServiceExternalIPs: false}}");
+    let windows = command("--config=f", &file, Platform::Windows);
+    assert!(matches!(windows, Ok(Command::Run(Config { external_ips: false, .. }))), "{windows:?}");
+
+    for (gates, words) in [
+        ("PreferSameTrafficDistribution=false", "PreferSameTrafficDistribution=false is ignored"),
+        ("LoadBalancerIPMode=false", "--feature-gates: LoadBalancerIPMode=false is ignored"),
+        ("AllAlpha=true --nodeport-addresses=localhost", "never answer on ::1"),
+        ("AllAlpha=false --nodeport-addresses=localhost", "KubeProxyNFTablesLocalhostNodePorts"),
+    ] {
+        let warnings = gated(gates).warnings;
+        assert!(matches!(&warnings[..], [one] if one.contains(words)), "{gates}: {warnings:?}");
+    }
+}
+
+#[test]
+fn a_port_flag_that_has_no_effect_is_warned_of() {
+    for flags in ["--healthz-port=1", "--healthz-bind-address=0.0.0.0 --healthz-port=0"] {
+        let config = from_flags(&format!("--proxy-mode=nftables {flags}"));
+        assert_eq!(config.healthz_address.port(), 10256, "{flags}");
+        assert!(config.warnings[0].starts_with("--healthz-port: ignored"), "{flags}");
+    }
+}
+
+#[test]
 fn a_bad_file_is_refused_by_line_and_field() {
     for (body, message) in [
         ("mode: userspace", "f:3: mode: expected iptables, ipvs or nftables"),
@@ -146,7 +182,7 @@ fn a_bad_file_is_refused_by_line_and_field() {
         ("conntrack: {min: '1'}", "without quotes"),
         ("conntrack: {udpTimeout: -1s}", "-1s is negative"),
         ("conntrack: 5", "f:3: conntrack: expected a mapping"),
-        ("nodePortAddresses: [primary, 10.0.0.0/8]", "must stand alone"),
+        ("nodePortAddresses: [all, 10.0.0.0/8, all]", "names \"all\" twice"),
         ("nodePortAddresses: [10.0.0.1]", "f:3: nodePortAddresses: expected a CIDR"),
         ("clusterCIDR: 10.0.0.0/8,11.0.0.0/8", "two IPv4 CIDRs"),
         ("metricsBindAddress: ':10249'", "f:3: metricsBindAddress: expected an address"),
@@ -169,7 +205,7 @@ fn a_bad_file_is_refused_by_line_and_field() {
 #[test]
 fn a_bad_flag_is_refused_by_name() {
     for flag in [
-        "--healthz-bind-address=0.0.0.0",
+        "--healthz-bind-address=localhost",
         "--bind-address=node",
         "--oom-score-adj=1001",
         "--conntrack-min=-1",
@@ -248,7 +284,7 @@ fn windows_takes_the_flags_of_a_log_file_even_beside_a_file() {
     let linux = from_flags(logged);
     assert_eq!((linux.windows.log_file, linux.warnings.len()), (None, 3));
     let config = windows("--nodeport-addresses=primary --masquerade-all").unwrap();
-    assert_eq!(config.node_port_addresses, NodePortAddresses::Within(Vec::new()));
+    assert_eq!(config.node_port_addresses, NodePortAddresses::default());
     assert_eq!(config.warnings.len(), 2, "{:?}", config.warnings);
 }
 

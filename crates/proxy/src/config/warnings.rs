@@ -1,6 +1,8 @@
 //! Names the settings that are accepted and not honoured.
 
-use super::{Config, Mode};
+use kubelane_model::Family;
+
+use super::{Config, Mode, gates};
 
 pub fn unhonoured(config: &Config) -> Vec<String> {
     let settings = &config.settings;
@@ -36,7 +38,24 @@ pub fn unhonoured(config: &Config) -> Vec<String> {
         ignore("clientConnection.kubeconfig", why);
         warnings.extend(config.master.as_ref().map(|_| format!("--master: ignored; {why}")));
     }
+    warnings.extend(gates::unhonoured(settings));
+    let place = settings.place("nodePortAddresses");
+    warnings.extend(closed_loopback(config).map(|text| format!("{place}: {text}")));
     warnings
+}
+
+/// Only where kube-proxy's nftables mode would serve, or might be expected to.
+fn closed_loopback(config: &Config) -> Option<String> {
+    let names = |family| config.node_port_addresses.names_loopback(family);
+    if config.mode != Mode::Nftables {
+        None
+    } else if gates::allows_localhost_node_ports(&config.settings) {
+        names(Family::V6).then(|| "node ports never answer on ::1; use 127.0.0.1".into())
+    } else {
+        let gate = gates::LOCALHOST_NODE_PORTS;
+        names(Family::V4)
+            .then(|| format!("in nftables mode, node ports on 127.0.0.1 need the gate {gate}"))
+    }
 }
 
 const NEVER_HONOURED: [(&str, &str); 10] = [

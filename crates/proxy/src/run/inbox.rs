@@ -29,7 +29,8 @@ impl Inbox {
     pub fn new(health: Arc<Health>, metrics: Arc<Metrics>) -> Self {
         let tracker = Tracker::new(SystemTime::now());
         health.set_waiting_for(awaited(&tracker));
-        let state = State { tracker, last_node: None, filled: false, pending: [0; 2] };
+        let abilities = Abilities::default();
+        let state = State { tracker, abilities, last_node: None, filled: false, pending: [0; 2] };
         Self { state: Mutex::new(state), filled: Condvar::new(), health, metrics }
     }
 
@@ -75,12 +76,14 @@ impl Inbox {
         self.metrics.service_changes_pending.set(0);
         self.metrics.endpoint_changes_pending.set(0);
         let identity = Identity::new(config, state.last_node.as_ref());
+        let abilities = config.restrict(state.abilities);
+        state.tracker.set_abilities(abilities);
         let checkout = state.tracker.checkout(&identity.node_ips());
         Some(Delivery { checkout, identity, service_ranges: state.tracker.service_ranges() })
     }
 
     pub fn set_abilities(&self, abilities: Abilities) {
-        self.lock().tracker.set_abilities(abilities);
+        self.lock().abilities = abilities;
     }
 
     pub fn has_node(&self) -> bool {
@@ -117,6 +120,8 @@ impl Inbox {
 
 struct State {
     tracker: Tracker,
+    /// The data plane's, which the settings may restrict.
+    abilities: Abilities,
     /// It outlives the Node's deletion: traffic still comes to those addresses.
     last_node: Option<Node>,
     filled: bool,

@@ -1,10 +1,11 @@
 //! The same flags and files, given to real kube-proxy.
 //!
-//! It is only asked to write its settings, which it does before it touches the host.
+//! A running kube-proxy is the judge of which command lines work. `--write-config-to` only shows
+//! which values it has loaded: it skips a step, and so refuses some flags that a start accepts.
 
 use std::{fs, process};
 
-use kubelane_testbed::{Namespace, find_program, scratch_dir};
+use kubelane_testbed::{Cluster, Namespace, Program, find_program, scratch_dir, wait_for};
 use serde_json::Value;
 
 use super::*;
@@ -105,8 +106,40 @@ fn flags_load_alike_and_what_we_write_suits_it() {
         assert!(agree(flags, None), "{flags}");
         assert!(agree_on_text("", &from_flags(flags).to_yaml()), "{flags}");
     }
-    for flags in ["--masquerade-all false", "-cleanup", "--healthz-bind-address=0.0.0.0"] {
-        assert!(!agree(flags, None), "{flags}");
+}
+
+#[test]
+fn a_running_kube_proxy_takes_the_same_flags_and_listens_at_the_same_addresses() {
+    let cluster = Cluster::start();
+    for (flags, starts) in [
+        // As k3s and RKE2 pass them.
+        ("--healthz-bind-address=127.0.0.1 --metrics-bind-address=0.0.0.0", true),
+        ("--healthz-bind-address=::1 --metrics-bind-address=[::1]:7", true),
+        ("--healthz-bind-address=127.0.0.2 --healthz-port=7 --metrics-port=8", true),
+        ("--metrics-bind-address=::1 --metrics-port=8 --healthz-bind-address=0.0.0.0:7", true),
+        ("--healthz-bind-address=127.0.0.1 --healthz-port=65536", false),
+        ("--healthz-bind-address=localhost", false),
+        ("--healthz-bind-address=[::1]", false),
+        ("--metrics-bind-address=:10249", false),
+        ("--nodeport-addresses=10.0.0.1", false),
+        ("--feature-gates=AllBeta", false),
+        ("--masquerade-all false", false),
+        ("-cleanup", false),
+    ] {
+        let ours = load(flags, "");
+        assert_eq!(ours.is_ok(), starts, "{flags}: {ours:?}");
+        let launch = cluster.proxy(&cluster.node1, Program::KubeProxy);
+        let theirs = launch.flags(flags.split(' ')).start();
+        let Ok(Config { healthz_address, metrics_address, .. }) = ours else {
+            assert!(!theirs.wait().success(), "{flags}");
+            continue;
+        };
+        for (address, path) in [(healthz_address, "/livez"), (metrics_address, "/proxyMode")] {
+            wait_for(&format!("{path} at {address}, with {flags}"), || {
+                assert_eq!(theirs.exited(), None, "{flags}");
+                cluster.node1.get(address, path).filter(|reply| reply.status != 404)
+            });
+        }
     }
 }
 
@@ -121,7 +154,7 @@ fn files_load_alike_or_are_refused_alike() {
         ("conntrack: {min: 1e+06}\nlogging: {flushFrequency: 0}\n---\nmode: ipvs", true),
         ("iptables: {syncPeriod: 1s, minSyncPeriod: 2s}", false),
         ("iptables: {syncPeriod: 30}", false),
-        ("nodePortAddresses: [primary, 10.0.0.0/8]", false),
+        ("nodePortAddresses: [primary, primary]", false),
         ("clusterCIDR: 10.0.0.0/8,11.0.0.0/8", false),
         ("metricsBindAddress: ':10249'", false),
         ("detectLocalMode: InterfaceNamePrefix", false),
