@@ -30,13 +30,21 @@ proxy:
   enabled: true
   # labelled or all, for Linux alone.
   nodes: ""
-  # Fields of a KubeProxyConfiguration, such as clusterCIDR, with apiServer.host. The mode is
-  # nftables unless set here. A change rolls out node by node.
+  # While nodes is labelled, a small pod on every Linux node holds the image, so that a move never
+  # waits for a pull. That takes a pullPolicy other than Always, and cleanup.pauseImage.
+  prepull: true
+  # Before going back, name kube-proxy's image here, and that pod holds it too.
+  kubeProxyImage: ""
+  # With apiServer.host, the text of kube-proxy's own file: --set-file proxy.configFile=config.conf.
+  # All its settings are kept, its mode too, but for the path of its kubeconfig.
+  configFile: ""
+  # With apiServer.host, fields of a KubeProxyConfiguration, such as clusterCIDR. They override those
+  # of configFile. Without either, the mode is nftables. A change rolls out node by node.
   config: {}
-  # The proxy has only NET_ADMIN, so it cannot write sysctls. The node then keeps its own conntrack
-  # size and timeouts, and in iptables mode node ports do not answer on 127.0.0.1. Set them in the
-  # node's sysctl.d, or turn this on to have a privileged init container set them as kube-proxy does.
-  setSysctls: false
+  # A privileged init container sets kube-proxy's sysctls, since the proxy has only NET_ADMIN. It
+  # warns of any that it cannot set. If this is off, a rebooted node has the kernel's own conntrack
+  # size and timeouts, and no node ports on 127.0.0.1, unless its sysctl.d sets them.
+  setSysctls: true
   # With kubeadm's ConfigMap, these must be the ports that it names. The kubelet probes the first at
   # the node's address, so healthzBindAddress cannot be loopback.
   healthPort: 10256
@@ -58,10 +66,12 @@ proxy:
   priorityClassName: system-node-critical
   nodeSelector: {}
   tolerations: [{operator: Exists}]
-  # The rules stay while a pod is replaced, but its health check node ports close for a moment.
+  # The rules stay while a pod is replaced, but port 10256 and the health check node ports close
+  # until the new one runs. With rollingUpdate.maxSurge, which overrides maxUnavailable, the old pod
+  # hands them over instead. Set it only once the running pods have a startupProbe: older ones cannot.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 10%}
+    rollingUpdate: {maxUnavailable: 10%, maxSurge: 0}
   minReadySeconds: 10
   podLabels: {}
   podAnnotations: {}
@@ -71,6 +81,8 @@ windows:
   enabled: false
   # labelled or all, for Windows alone.
   nodes: ""
+  # While nodes is labelled, a pod on every Windows node holds the image.
+  prepull: true
   # The HNS network that the CNI plugin made, such as cbr0, vxlan0, Calico or azure.
   networkName: ""
   # On an overlay each node needs a source VIP of its own: PowerShell that prints it. For Calico,
@@ -154,14 +166,16 @@ controller:
   podAnnotations: {}
   serviceAccountAnnotations: {}
 
-# For leaving: removes what the proxy wrote from nodes labelled kubelane.io/proxy=cleanup, once the
-# proxy's pod has gone. A pod is ready when its node is clean. Turn it off before a node comes back.
+# For going back to IPVS, or to free memory: removes what the proxy wrote from nodes labelled
+# kubelane.io/proxy=cleanup, once the proxy's pod has gone. A pod is ready when its node is clean.
+# Turn it off before a node comes back.
 cleanup:
   linux: false
   # Removes every load balancer of windows.networkName. kube-proxy replaces them when it starts, so
   # going back to it needs no clean-up.
   windows: false
-  # Keeps a Linux pod up afterwards. Where nodes cannot pull this, name their runtime's sandbox image.
+  # Keeps a Linux pod up afterwards, and those of proxy.prepull too. Where nodes cannot pull this,
+  # name their runtime's sandbox image.
   pauseImage: registry.k8s.io/pause:3.10
 
 monitoring:

@@ -71,7 +71,6 @@ spec:
               type: RuntimeDefault
           terminationMessagePolicy: FallbackToLogsOnError
       containers:
-        # A DaemonSet restarts a container that exits.
         - name: done
           image: registry.k8s.io/pause:3.10
           resources:

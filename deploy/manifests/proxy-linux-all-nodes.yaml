@@ -60,6 +60,7 @@ spec:
   minReadySeconds: 10
   updateStrategy:
     rollingUpdate:
+      maxSurge: 0
       maxUnavailable: 10%
     type: RollingUpdate
   template:
@@ -90,6 +91,33 @@ spec:
                   - key: kubelane.io/proxy
                     operator: NotIn
                     values: [kube-proxy, cleanup]
+      initContainers:
+        - name: sysctls
+          image: kubelane:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [/usr/local/bin/kubelane]
+          args:
+            - proxy
+            - --config=/var/lib/kube-proxy/config.conf
+            - --hostname-override=$(NODE_NAME)
+            - --init-only
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          resources:
+            requests:
+              cpu: 10m
+              memory: 48Mi
+          securityContext:
+            privileged: true
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - name: config
+              mountPath: /var/lib/kube-proxy
+              readOnly: true
       containers:
         - name: proxy
           image: kubelane:0.1.0
@@ -104,23 +132,20 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-          ports:
-            - name: health
-              containerPort: 10256
-            - name: metrics
-              containerPort: 10249
+          # No ports are declared: the scheduler would take them for hostPorts, and keep a new pod
+          # from starting beside the old one.
           # Passes while the proxy waits for the API server. /healthz would fail on a node that is leaving.
           livenessProbe:
             httpGet:
               path: /livez
-              port: health
+              port: 10256
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 9
           readinessProbe:
             httpGet:
               path: /readyz
-              port: health
+              port: 10256
             periodSeconds: 5
             timeoutSeconds: 5
           resources:

@@ -59,6 +59,7 @@ spec:
   minReadySeconds: 10
   updateStrategy:
     rollingUpdate:
+      maxSurge: 0
       maxUnavailable: 10%
     type: RollingUpdate
   template:
@@ -89,6 +90,33 @@ spec:
                   - key: kubelane.io/proxy
                     operator: In
                     values: [kubelane]
+      initContainers:
+        - name: sysctls
+          image: kubelane:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [/usr/local/bin/kubelane]
+          args:
+            - proxy
+            - --config=/var/lib/kube-proxy/config.conf
+            - --hostname-override=$(NODE_NAME)
+            - --init-only
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          resources:
+            requests:
+              cpu: 10m
+              memory: 48Mi
+          securityContext:
+            privileged: true
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - name: config
+              mountPath: /var/lib/kube-proxy
+              readOnly: true
       containers:
         - name: proxy
           image: kubelane:0.1.0
@@ -103,23 +131,20 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-          ports:
-            - name: health
-              containerPort: 10256
-            - name: metrics
-              containerPort: 10249
+          # No ports are declared: the scheduler would take them for hostPorts, and keep a new pod
+          # from starting beside the old one.
           # Passes while the proxy waits for the API server. /healthz would fail on a node that is leaving.
           livenessProbe:
             httpGet:
               path: /livez
-              port: health
+              port: 10256
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 9
           readinessProbe:
             httpGet:
               path: /readyz
-              port: health
+              port: 10256
             periodSeconds: 5
             timeoutSeconds: 5
           resources:
@@ -154,3 +179,72 @@ spec:
           hostPath:
             path: /run/xtables.lock
             type: FileOrCreate
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: kubelane-prepull
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: kubelane
+    app.kubernetes.io/instance: "kubelane"
+    app.kubernetes.io/component: prepull
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kubelane
+      app.kubernetes.io/instance: "kubelane"
+      app.kubernetes.io/component: prepull
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 100%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: kubelane
+        app.kubernetes.io/instance: "kubelane"
+        app.kubernetes.io/component: prepull
+    spec:
+      automountServiceAccountToken: false
+      os:
+        name: linux
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      # A variable for each Service of the namespace would be of no use.
+      enableServiceLinks: false
+      # It needs no address, and so no network plugin.
+      hostNetwork: true
+      initContainers:
+        - name: kubelane
+          image: kubelane:0.1.0
+          imagePullPolicy: IfNotPresent
+          # Kubelane's image and kube-proxy's both have this.
+          command: [/usr/local/bin/kube-proxy, --version]
+          resources:
+            requests: {cpu: 1m, memory: 8Mi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+      containers:
+        - name: done
+          image: registry.k8s.io/pause:3.10
+          resources:
+            requests: {cpu: 1m, memory: 8Mi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault

@@ -122,14 +122,14 @@ spec:
           livenessProbe:
             httpGet:
               path: /livez
-              port: health
+              port: 10256
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 9
           readinessProbe:
             httpGet:
               path: /readyz
-              port: health
+              port: 10256
             periodSeconds: 5
             timeoutSeconds: 5
           resources:

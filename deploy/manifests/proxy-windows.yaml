@@ -122,14 +122,14 @@ spec:
           livenessProbe:
             httpGet:
               path: /livez
-              port: health
+              port: 10256
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 9
           readinessProbe:
             httpGet:
               path: /readyz
-              port: health
+              port: 10256
             periodSeconds: 5
             timeoutSeconds: 5
           resources:
@@ -145,3 +145,51 @@ spec:
         - name: config
           configMap:
             name: kube-proxy
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: kubelane-prepull-windows
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: kubelane
+    app.kubernetes.io/instance: "kubelane"
+    app.kubernetes.io/component: prepull-windows
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kubelane
+      app.kubernetes.io/instance: "kubelane"
+      app.kubernetes.io/component: prepull-windows
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 100%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: kubelane
+        app.kubernetes.io/instance: "kubelane"
+        app.kubernetes.io/component: prepull-windows
+    spec:
+      automountServiceAccountToken: false
+      os:
+        name: windows
+      nodeSelector:
+        kubernetes.io/os: windows
+      tolerations:
+        - operator: Exists
+      # A variable for each Service of the namespace would be of no use.
+      enableServiceLinks: false
+      hostNetwork: true
+      securityContext:
+        windowsOptions:
+          hostProcess: true
+          # HNS takes writes only from an administrator.
+          runAsUserName: NT AUTHORITY\SYSTEM
+      containers:
+        - name: done
+          image: kubelane:0.1.0-windows
+          imagePullPolicy: IfNotPresent
+          command: ['C:\Windows\System32\WindowsPowerShell\v1.0\powershell.exe', -NoProfile, -NonInteractive, -Command]
+          args: ["while ($true) { Start-Sleep -Seconds 3600 }"]

@@ -1,7 +1,8 @@
 # Every optional part.
 image: {repository: registry.example.com/net/kubelane, tag: "1.2", pullSecrets: [registry]}
 proxy:
-  setSysctls: true
+  kubeProxyImage: registry.example.com/kube-proxy:v1.34.3
+  updateStrategy: {rollingUpdate: {maxSurge: 10%}}
   extraArgs: [--v=3]
   extraEnv: [{name: NO_PROXY, value: "*"}]
   nodeSelector: {pool: edge}

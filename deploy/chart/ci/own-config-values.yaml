@@ -5,7 +5,6 @@ proxy:
   config:
     clusterCIDR: 10.244.0.0/16
     conntrack: {maxPerCore: 1000000}
-  setSysctls: true
   healthPort: 20256
   updateStrategy: {type: OnDelete}
 windows: {enabled: true, networkName: azure, extraArgs: [--enable-dsr]}

@@ -43,6 +43,12 @@ minReadySeconds: {{ $values.minReadySeconds }}
 updateStrategy:
   {{- if eq $values.updateStrategy.type "OnDelete" }}
   type: OnDelete
+  {{- else if not (has (toString (dig "rollingUpdate" "maxSurge" 0 $values.updateStrategy)) (list "0" "0%")) }}
+  type: RollingUpdate
+  rollingUpdate:
+    maxSurge: {{ $values.updateStrategy.rollingUpdate.maxSurge }}
+    # A DaemonSet takes only one of the two.
+    maxUnavailable: 0
   {{- else }}
   {{- toYaml $values.updateStrategy | nindent 2 }}
   {{- end }}
@@ -103,23 +109,18 @@ env:
 
 {{/* Takes a proxy's values. */}}
 {{- define "kubelane.proxyProbes" -}}
-ports:
-  - name: health
-    containerPort: {{ .healthPort }}
-  - name: metrics
-    containerPort: {{ .metricsPort }}
 # Passes while the proxy waits for the API server. /healthz would fail on a node that is leaving.
 livenessProbe:
   httpGet:
     path: /livez
-    port: health
+    port: {{ .healthPort }}
   periodSeconds: 20
   timeoutSeconds: 10
   failureThreshold: 9
 readinessProbe:
   httpGet:
     path: /readyz
-    port: health
+    port: {{ .healthPort }}
   periodSeconds: 5
   timeoutSeconds: 5
 {{- end }}
@@ -141,7 +142,64 @@ readinessProbe:
 {{- if not $proxy.setSysctls }}
 {{- $_ := set $config "conntrack" (dict "maxPerCore" 0 "tcpEstablishedTimeout" "0s" "tcpCloseWaitTimeout" "0s") }}
 {{- end }}
+{{- with $proxy.configFile }}
+{{- $config = mergeOverwrite $config (include "kubelane.carriedConfig" (list . $config) | fromYaml) }}
+{{- end }}
 {{- toYaml (mergeOverwrite $config $proxy.config) }}
+{{- end }}
+
+{{/* Takes the text of kube-proxy's file, and the chart's own fields, which stay where it has none. */}}
+{{- define "kubelane.carriedConfig" -}}
+{{- $file := fromYaml (first .) }}
+{{- if ne (toString $file.kind) "KubeProxyConfiguration" }}
+{{- fail "proxy.configFile is not a KubeProxyConfiguration; give the file with --set-file" }}
+{{- end }}
+{{- /* kube-proxy's default mode is not the chart's. */}}
+{{- $_ := set $file "mode" ($file.mode | default "iptables") }}
+{{- /* That file is only in kube-proxy's pod. */}}
+{{- $_ := unset ($file.clientConnection | default dict) "kubeconfig" }}
+{{- range $key, $_ := last . }}
+{{- if empty (get $file $key) }}
+{{- $_ := unset $file $key }}
+{{- end }}
+{{- end }}
+{{- toYaml $file }}
+{{- end }}
+
+{{/*
+Refuses to leave kube-proxy's mode by oversight. In nftables mode node ports answer on fewer
+addresses, and nothing is opened in an iptables firewall. A release that has its own ConfigMap
+already has made its choice. Without a cluster to ask, as under `helm template`, this finds nothing.
+*/}}
+{{- define "kubelane.requireMode" -}}
+{{- $own := lookup "v1" "ConfigMap" .Release.Namespace (include "kubelane.name" (list . "proxy")) }}
+{{- $theirs := lookup "v1" "ConfigMap" "kube-system" .Values.kubeadmConfigMap }}
+{{- $text := dig "data" "config.conf" "" $theirs }}
+{{- $mode := (fromYaml $text).mode | default "iptables" }}
+{{- if and $text (not $own) (ne $mode "nftables") }}
+{{- fail (printf "kube-proxy is in %s mode, and the chart's default is nftables; carry its settings over with --set-file proxy.configFile=config.conf, or set proxy.config.mode" $mode) }}
+{{- end }}
+{{- end }}
+
+{{/* Keeps a pod up once its init containers are done: a DaemonSet restarts a container that exits. */}}
+{{- define "kubelane.pause" -}}
+name: done
+image: {{ .Values.cleanup.pauseImage }}
+{{ include "kubelane.powerless" . }}
+{{- end }}
+
+{{- define "kubelane.powerless" -}}
+resources:
+  requests: {cpu: 1m, memory: 8Mi}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+  seccompProfile:
+    type: RuntimeDefault
 {{- end }}
 
 {{- define "kubelane.hostProcess" -}}

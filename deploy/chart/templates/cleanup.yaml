@@ -27,18 +27,5 @@ spec:
             {{- toYaml .Values.proxy.securityContext | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
       containers:
-        # A DaemonSet restarts a container that exits.
-        - name: done
-          image: {{ .Values.cleanup.pauseImage }}
-          resources:
-            requests: {cpu: 1m, memory: 8Mi}
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65532
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-            seccompProfile:
-              type: RuntimeDefault
+        - {{ include "kubelane.pause" . | indent 10 | trim }}
 {{- end }}

@@ -29,7 +29,7 @@ spec:
           name: {{ required "controller.protectMetrics needs monitoring.podMonitors.tokenSecret" $monitors.tokenSecret }}
           key: token
       {{- end }}
-      {{- else }}
+      {{- else if eq $component "proxy-windows" }}
       port: metrics
       {{- end }}
       # The alerts and the dashboard select by job, and name an instance.
@@ -38,6 +38,20 @@ spec:
           replacement: kubelane-{{ trimSuffix "-windows" $component }}
         - targetLabel: instance
           sourceLabels: [__meta_kubernetes_pod_{{ ternary "name" "node_name" (eq $component "controller") }}]
+        {{- if eq $component "proxy" }}
+        # The pod declares no port, so each of its containers is a target, with a bare address.
+        - action: keep
+          sourceLabels: [__meta_kubernetes_pod_container_name]
+          regex: proxy
+        - targetLabel: __address__
+          sourceLabels: [__meta_kubernetes_pod_ip]
+          regex: "([^:]+)"
+          replacement: "${1}:{{ $.Values.proxy.metricsPort }}"
+        - targetLabel: __address__
+          sourceLabels: [__meta_kubernetes_pod_ip]
+          regex: "(.*:.*)"
+          replacement: "[${1}]:{{ $.Values.proxy.metricsPort }}"
+        {{- end }}
 {{- end }}
 {{- end }}
 {{- if $monitoring.alerts.enabled }}

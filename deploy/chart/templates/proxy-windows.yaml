@@ -31,6 +31,11 @@ spec:
           {{- include "kubelane.windowsImage" . | nindent 10 }}
           {{- include "kubelane.windowsCommand" (list . (concat $flags $windows.extraArgs)) | nindent 10 }}
           {{- include "kubelane.proxyEnv" (list . $windows) | nindent 10 }}
+          ports:
+            - name: health
+              containerPort: {{ $windows.healthPort }}
+            - name: metrics
+              containerPort: {{ $windows.metricsPort }}
           {{- include "kubelane.proxyProbes" $windows | nindent 10 }}
           resources:
             {{- toYaml $windows.resources | nindent 12 }}

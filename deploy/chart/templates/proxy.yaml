@@ -1,8 +1,13 @@
 {{- if .Values.proxy.enabled }}
 {{- $proxy := deepCopy .Values.proxy }}
 {{- $ownConfig := not (empty .Values.apiServer.host) }}
-{{- if and $proxy.config (not $ownConfig) }}
-{{- fail "proxy.config needs apiServer.host; without it the settings are those in kubeadm's ConfigMap" }}
+{{- range $key := list "config" "configFile" }}
+{{- if and (get $proxy $key) (not $ownConfig) }}
+{{- fail (printf "proxy.%s needs apiServer.host; without it the settings are those in kubeadm's ConfigMap" $key) }}
+{{- end }}
+{{- end }}
+{{- if and $ownConfig (not $proxy.configFile) (not $proxy.config.mode) }}
+{{- include "kubelane.requireMode" . }}
 {{- end }}
 {{- $args := concat (list "proxy" "--config=/var/lib/kube-proxy/config.conf" "--hostname-override=$(NODE_NAME)") $proxy.extraArgs }}
 {{- include "kubelane.proxyAccount" (list . "proxy") }}
@@ -62,6 +67,8 @@ spec:
           args:
             {{- toYaml $args | nindent 12 }}
           {{- include "kubelane.proxyEnv" (list . $proxy) | nindent 10 }}
+          # No ports are declared: the scheduler would take them for hostPorts, and keep a new pod
+          # from starting beside the old one.
           {{- include "kubelane.proxyProbes" $proxy | nindent 10 }}
           resources:
             {{- toYaml $proxy.resources | nindent 12 }}

@@ -51,10 +51,16 @@ pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
     pod["initContainers"].items().iter().chain(pod["containers"].items())
 }
 
-/// The number of a container's named port.
+/// The number of a container's port, given by name or number.
 #[track_caller]
-pub fn port(container: &Value, name: &str) -> u16 {
-    let port = container["ports"].items().iter().find(|port| port["name"] == name);
-    let port = port.unwrap_or_else(|| panic!("there is no port {name} in {container}"));
-    port["containerPort"].as_u64().unwrap().try_into().unwrap()
+pub fn port(container: &Value, which: &Value) -> u16 {
+    let named = container["ports"].items().iter().find(|port| port["name"] == *which);
+    let number = named.map_or(which, |port| &port["containerPort"]).as_u64();
+    number.unwrap_or_else(|| panic!("there is no port {which} in {container}")).try_into().unwrap()
+}
+
+/// The objects that the chart renders with these flags.
+#[track_caller]
+pub fn objects(flags: &[&str]) -> Vec<Value> {
+    serde_saphyr::from_multiple(&success(template(flags))).unwrap()
 }

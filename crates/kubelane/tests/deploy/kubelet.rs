@@ -58,14 +58,14 @@ impl Container {
         eventually("the probes", [Some(liveness), Some(readiness)], || {
             ["livenessProbe", "readinessProbe"].map(|probe| {
                 let get = &self.spec[probe]["httpGet"];
-                Some(self.get(get["port"].text(), get["path"].text(), get["scheme"] == "HTTPS")?.0)
+                Some(self.get(get["port"].clone(), get["path"].text(), get["scheme"] == "HTTPS")?.0)
             })
         });
     }
 
-    /// The status and body of a page on a named port; `None` if nothing answers.
-    pub fn get(&self, port_name: &str, path: &str, https: bool) -> Option<(u16, String)> {
-        let number = port(&self.spec, port_name);
+    /// The status and body of a page on a port, given by name or number; `None` if nothing answers.
+    pub fn get(&self, which: impl Into<Value>, path: &str, https: bool) -> Option<(u16, String)> {
+        let number = port(&self.spec, &which.into());
         if https {
             return SecurePort::at(&self.node.namespace, number).get(path);
         }
@@ -81,7 +81,8 @@ impl Container {
         let (root, log) = (folder.path().join("root"), folder.path().join("log"));
         let privileged = spec["securityContext"]["privileged"] == true;
         let files = files(site, workload["metadata"]["namespace"].text(), pod, spec);
-        let spares = files.values().any(|text| text.contains("maxPerCore: 0"));
+        let spares =
+            files.values().any(|text| text.replace(['"', ' '], "").contains("maxPerCore:0"));
         assert!(spares || !privileged, "set conntrack.maxPerCore to 0: that limit is host-wide");
         fs::create_dir(&root).unwrap();
         for (path, text) in files {

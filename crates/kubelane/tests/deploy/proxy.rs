@@ -28,11 +28,12 @@ fn the_manifest_takes_a_kubeadm_node_over_and_the_clean_up_leaves_nothing() {
         assert_eq!(site.outside.tcp(web.node_port_on(node, family)).label(), "backend");
     }
     assert!(!node.run("iptables-legacy -t nat -S").contains("KUBE-SERVICES"));
+    assert_eq!(close_wait(node), "3600\n");
     site.expect_exact_rights("kube-system", "kubelane-proxy");
 
     // A node that is leaving fails /healthz, for which its proxy must not be killed.
     site.api.delete(&node.object());
-    let healthz = || proxy.get("health", "/healthz", false).unwrap().0;
+    let healthz = || proxy.get(10256, "/healthz", false).unwrap().0;
     eventually("/healthz", 503, healthz);
     proxy.expect_probes(200, 200);
 
@@ -54,9 +55,10 @@ fn the_chart_serves_a_fresh_cluster_from_values() {
     let (host, port) = api_address();
     let mut values = json!({
         "apiServer": {"host": host, "port": port}, "nodes": "all",
-        "proxy": {"config": {"clusterCIDR": CLUSTER_CIDR}, "healthPort": 20256},
+        "proxy": {"config": {"clusterCIDR": CLUSTER_CIDR}, "healthPort": 20256, "setSysctls": false},
     });
-    assert!(site.helm("network", &values).contains("sets no sysctls"));
+    let notes = site.helm("network", &values);
+    assert!(notes.contains("sets no sysctls") && notes.contains("is in nftables mode"), "{notes}");
     let (first, timeout) = (site.workload("network", PROXY), close_wait(&site.node1));
     let rival = site.node1.enter(|| TcpListener::bind("0.0.0.0:20256")).unwrap();
     assert!(!Container::start(&site, &site.node1, &first).wait().success());
@@ -68,7 +70,7 @@ fn the_chart_serves_a_fresh_cluster_from_values() {
     assert_eq!(site.node1.tcp(web.cluster_ip(Family::V4)).label(), "backend");
     assert!(!proxy.log().contains("/proc/sys"));
     assert_eq!(close_wait(&site.node1), timeout);
-    assert_eq!(proxy.get("metrics", "/metrics", false), None);
+    assert_eq!(proxy.get(10249, "/metrics", false), None);
 
     values["proxy"]["setSysctls"] = true.into();
     values["proxy"]["config"]["conntrack"] = json!({"maxPerCore": 0});
@@ -86,8 +88,32 @@ fn the_chart_serves_a_fresh_cluster_from_values() {
     site.helm("network", &values);
     waiting.expect_probes(200, 200);
 
-    let page = waiting.get("metrics", "/metrics", false).unwrap().1;
+    let page = waiting.get(10249, "/metrics", false).unwrap().1;
     assert_eq!(unexported("kubelane-proxy", &(page + &samples_of_other_hosts())), [""; 0]);
+}
+
+#[test]
+fn settings_of_its_own_keep_kube_proxys_mode_or_are_refused() {
+    let site = Site::start();
+    let (web, backend) = (Service::new("web", 10).node_port(), site.pod("backend", &site.node2));
+    site.api.serve(&web, [&backend]);
+    site.add_kubeadm_config();
+    site.helm("kube-system", &json!({}));
+    let (host, port) = api_address();
+    let mut values = json!({"apiServer": {"host": host, "port": port}});
+    let refusal = site.try_helm("kube-system", &values);
+    let said = String::from_utf8_lossy(&refusal.stderr);
+    assert!(!refusal.status.success() && said.contains("is in iptables mode"), "{said}");
+
+    let theirs = site.api.get("/api/v1/namespaces/kube-system/configmaps/kube-proxy");
+    values["proxy"]["configFile"] = theirs["data"]["config.conf"].clone();
+    site.helm("kube-system", &values);
+    site.kubectl("delete configmap kube-proxy --namespace=kube-system");
+    let proxy = Container::start(&site, &site.node1, &site.workload("kube-system", PROXY));
+    proxy.expect_probes(200, 200);
+    // Only iptables mode answers there.
+    let port = web.node_port_on(&site.node1, Family::V4).port();
+    assert_eq!(site.node1.tcp(([127, 0, 0, 1], port).into()).label(), "backend");
 }
 
 fn close_wait(node: &Host) -> String {

@@ -1,12 +1,12 @@
 //! What the chart renders, before anything runs.
 
-use std::{fs, net::SocketAddr, process::Command};
+use std::{collections::BTreeMap, fs, net::SocketAddr, process::Command};
 
 use kubelane_proxy::config::{self, Platform};
-use kubelane_testbed::{Value, arm::Resource, json, scratch_dir};
+use kubelane_testbed::{Value, arm::Resource, find_program, json, scratch_dir, wait_for};
 
 use crate::{
-    chart::{containers, deploy, files_in, port, success, template, variants},
+    chart::{containers, deploy, files_in, objects, port, success, template, variants},
     site::Site,
 };
 
@@ -35,7 +35,9 @@ fn a_mistake_in_the_values_is_named() {
         ("nodes=some", "/nodes"),
         ("windows.nodes=some", "/windows/nodes"),
         ("apiServer.host=https://api:6443", "/apiServer/host"),
-        ("proxy.updateStrategy.rollingUpdate.maxSurge=1", "'maxSurge' not allowed"),
+        ("windows.updateStrategy.rollingUpdate.maxSurge=1", "/rollingUpdate/maxSurge"),
+        ("proxy.configFile=x", "proxy.configFile needs apiServer.host"),
+        ("apiServer.host=api,proxy.configFile=config.conf", "give the file with --set-file"),
         ("proxy.config.mode=nftables", "proxy.config needs apiServer.host"),
         ("windows.enabled=true", "set windows.networkName"),
         ("cleanup.windows=true", "set windows.networkName"),
@@ -64,7 +66,7 @@ fn each_system_chooses_its_nodes_or_follows_the_common_value() {
         ("nodes=all,windows.nodes=labelled", "NotIn", "In"),
     ] {
         let flags = ["--set=windows.enabled=true,windows.networkName=cbr0", "--set", values];
-        let objects: Vec<Value> = serde_saphyr::from_multiple(&success(template(&flags))).unwrap();
+        let objects = objects(&flags);
         let operator = |system| {
             let mut pods = objects.iter().map(|object| &object["spec"]["template"]["spec"]);
             let pod = pods.find(|pod| pod["os"]["name"] == system).unwrap();
@@ -104,11 +106,20 @@ fn every_command_line_parses_and_listens_where_its_pod_says() {
         eprintln!("{}", file.display());
         let own_config = objects.iter().find_map(|object| object["data"]["config.conf"].as_str());
         for pod in objects.iter().filter_map(|object| object.pointer("/spec/template/spec")) {
-            for container in containers(pod).filter(|container| container["name"] != "done") {
-                for (name, address) in listeners(pod, container, own_config) {
-                    assert_eq!(address.port(), port(container, name));
+            let holds_an_image = |it: &&Value| it["name"] == "done" || it["args"].is_null();
+            for container in containers(pod).filter(|container| !holds_an_image(container)) {
+                let listeners = listeners(pod, container, own_config);
+                for declared in container["ports"].items() {
+                    let address = listeners[declared["name"].text()];
+                    assert_eq!(declared["containerPort"], address.port());
+                }
+                for (_, address) in listeners.iter().filter(|(name, _)| **name != "metrics") {
+                    for probe in ["livenessProbe", "readinessProbe"] {
+                        let probed = port(container, &container[probe]["httpGet"]["port"]);
+                        assert_eq!(probed, address.port());
+                    }
                     // The kubelet probes a pod's own address.
-                    assert!(name == "metrics" || address.ip().is_unspecified(), "{address}");
+                    assert!(address.ip().is_unspecified(), "{address}");
                 }
             }
         }
@@ -119,8 +130,7 @@ fn every_command_line_parses_and_listens_where_its_pod_says() {
 fn each_pod_monitor_finds_a_port_that_prometheus_can_reach() {
     let values = "apiServer.host=api,windows.enabled=true,windows.networkName=cbr0,\
         controller.enabled=true,controller.provider=azure,monitoring.podMonitors.enabled=true";
-    let text = success(template(&["--set", values]));
-    let objects: Vec<Value> = serde_saphyr::from_multiple(&text).unwrap();
+    let objects = objects(&["--set", values, "--set=proxy.metricsPort=20249"]);
     let own_config = objects.iter().find_map(|object| object["data"]["config.conf"].as_str());
     let mut jobs = Vec::new();
     for monitor in objects.iter().filter(|object| object["kind"] == "PodMonitor") {
@@ -129,11 +139,85 @@ fn each_pod_monitor_finds_a_port_that_prometheus_can_reach() {
         let pod = &pods.find(|pod| pod["metadata"]["labels"] == *labels).unwrap()["spec"];
         let endpoint = &monitor["spec"]["podMetricsEndpoints"][0];
         let listeners = listeners(pod, &pod["containers"][0], own_config);
-        let (_, address) = listeners.iter().find(|(name, _)| endpoint["port"] == *name).unwrap();
+        let address = listeners[endpoint["port"].as_str().unwrap_or("metrics")];
+        if endpoint["port"].is_null() {
+            let scraped = scraped(pod, endpoint, &["192.0.2.11", "2001:db8::11"]);
+            let port = address.port();
+            assert_eq!(scraped, [format!("192.0.2.11:{port}"), format!("[2001:db8::11]:{port}")]);
+        }
         assert!(address.ip().is_unspecified(), "{address}");
         jobs.push(endpoint["relabelings"][0]["replacement"].text());
     }
     assert_eq!(jobs, ["kubelane-controller", "kubelane-proxy", "kubelane-proxy"]);
+}
+
+#[test]
+fn a_surge_leaves_no_node_unserved_and_claims_no_port() {
+    for (surge, strategy) in [
+        ("0", json!({"maxSurge": 0, "maxUnavailable": "10%"})),
+        ("0%", json!({"maxSurge": "0%", "maxUnavailable": "10%"})),
+        ("1", json!({"maxSurge": 1, "maxUnavailable": 0})),
+        ("10%", json!({"maxSurge": "10%", "maxUnavailable": 0})),
+    ] {
+        let flag = format!("--set=proxy.updateStrategy.rollingUpdate.maxSurge={surge}");
+        let objects = objects(&[&flag]);
+        let proxy = &objects.iter().find(|object| object["kind"] == "DaemonSet").unwrap()["spec"];
+        assert_eq!(proxy["updateStrategy"]["rollingUpdate"], strategy);
+        assert!(containers(&proxy["template"]["spec"]).all(|it| it["ports"].is_null()));
+    }
+}
+
+#[test]
+fn images_are_held_while_nodes_move_by_their_label() {
+    for (values, held) in [
+        ("nodes=labelled", "k:1 k:1-windows"),
+        ("proxy.kubeProxyImage=stock:1", "k:1 stock:1 k:1-windows"),
+        ("proxy.nodes=all", "k:1-windows"),
+        ("proxy.enabled=false,windows.prepull=false", ""),
+        ("nodes=all", ""),
+    ] {
+        let common = "--set=windows.enabled=true,windows.networkName=cbr0,cleanup.pauseImage=pause";
+        let objects =
+            objects(&[common, "--set-string=image.repository=k,image.tag=1", "--set", values]);
+        let pulls = objects.iter().filter(|it| it["metadata"]["name"].text().contains("prepull"));
+        let images = pulls.flat_map(|it| containers(&it["spec"]["template"]["spec"]));
+        let images = images.map(|it| it["image"].text()).filter(|image| *image != "pause");
+        assert_eq!(Vec::from_iter(images).join(" "), held, "{values}");
+    }
+}
+
+/// The addresses that Prometheus scrapes of a pod that declares no port, on nodes with these IPs.
+fn scraped(pod: &Value, endpoint: &Value, ips: &[&str]) -> Vec<String> {
+    let targets = ips.iter().flat_map(|ip| {
+        containers(pod).map(move |container| {
+            let labels = json!({
+                "__meta_kubernetes_pod_ip": ip,
+                "__meta_kubernetes_pod_container_name": container["name"],
+            });
+            json!({"targets": [ip], "labels": labels})
+        })
+    });
+    // The operator does the same to the fields' names.
+    let rules = endpoint["relabelings"].to_string();
+    let rules =
+        rules.replace("sourceLabels", "source_labels").replace("targetLabel", "target_label");
+    let job = json!({
+        "job_name": "proxy", "static_configs": targets.collect::<Value>(),
+        "relabel_configs": rules.parse::<Value>().unwrap(),
+    });
+    let folder = scratch_dir();
+    let file = folder.path().join("prometheus.yaml");
+    fs::write(&file, json!({"scrape_configs": [job]}).to_string()).unwrap();
+    let mut promtool = Command::new(find_program("promtool"));
+    promtool.args(["check", "service-discovery", "--timeout=1s"]).arg(file).arg("proxy");
+    let found = wait_for("promtool to discover the targets", || {
+        let found: Value = success(promtool.output().unwrap()).parse().unwrap();
+        (!found.items().is_empty()).then_some(found)
+    });
+    let addresses = found.items().iter().filter_map(|it| it["labels"]["__address__"].as_str());
+    let mut addresses = Vec::from_iter(addresses.map(String::from));
+    addresses.sort();
+    addresses
 }
 
 /// Parses a container's arguments as the binary does, and names the addresses that it would bind.
@@ -141,7 +225,7 @@ fn listeners(
     pod: &Value,
     container: &Value,
     file: Option<&str>,
-) -> Vec<(&'static str, SocketAddr)> {
+) -> BTreeMap<&'static str, SocketAddr> {
     let arguments = arguments(container);
     let (command, flags) = arguments.split_first().unwrap();
     if command == "controller" {
@@ -151,7 +235,7 @@ fn listeners(
             panic!("{flags:?} start no controller")
         };
         assert_eq!(config.warnings, [""; 0]);
-        return vec![("https", config.secure_address.unwrap())];
+        return [("https", config.secure_address.unwrap())].into();
     }
     assert_eq!(command, "proxy");
     let platform = if pod["os"]["name"] == "windows" { Platform::Windows } else { Platform::Linux };
@@ -159,10 +243,10 @@ fn listeners(
     match (parsed.unwrap(), container["name"].text()) {
         (config::Command::Run(config), "proxy") => {
             assert_eq!(config.warnings, [""; 0]);
-            vec![("health", config.healthz_address), ("metrics", config.metrics_address)]
+            [("health", config.healthz_address), ("metrics", config.metrics_address)].into()
         }
         (config::Command::Cleanup(_), "cleanup") | (config::Command::InitOnly(_), "sysctls") => {
-            Vec::new()
+            BTreeMap::new()
         }
         (other, name) => panic!("the container {name} would do this: {other:?}"),
     }

@@ -1,13 +1,13 @@
 //! A cluster with `kubectl` and `helm`, whose API server logs what service accounts ask for.
 
-use std::{collections::BTreeSet, fs, ops::Deref, path::PathBuf};
+use std::{collections::BTreeSet, fs, ops::Deref, path::PathBuf, process::Output};
 
 use kubelane_testbed::{
     ApiServer, CLUSTER_CIDR, Cluster, Value, arm::Resource, eventually, json, scratch_dir,
 };
 use tempfile::TempDir;
 
-use crate::chart::deploy;
+use crate::chart::{deploy, success};
 
 pub struct Site {
     cluster: Cluster,
@@ -52,6 +52,10 @@ impl Site {
     /// Installs or upgrades the release `kubelane`, and returns its notes.
     #[track_caller]
     pub fn helm(&self, namespace: &str, values: &Value) -> String {
+        success(self.try_helm(namespace, values))
+    }
+
+    pub fn try_helm(&self, namespace: &str, values: &Value) -> Output {
         let chart = self.file("chart");
         let _ = std::os::unix::fs::symlink(deploy("chart"), &chart);
         let line = format!(
@@ -60,7 +64,7 @@ impl Site {
             chart.display(),
             self.admin().display()
         );
-        self.outside.run_with_input(&line, &values.to_string())
+        self.outside.try_run(&line, &values.to_string())
     }
 
     /// `name` is as for `kubectl`, such as `daemonset/web`.
@@ -77,7 +81,8 @@ impl Site {
         reply["status"]["token"].text().into()
     }
 
-    /// As kubeadm writes it, less the fields that it leaves empty.
+    /// As kubeadm writes it, less the fields that it leaves empty. The size of the conntrack table
+    /// is left alone, because it is host-wide.
     pub fn add_kubeadm_config(&self) {
         let account = "/var/run/secrets/kubernetes.io/serviceaccount";
         let ca = format!("{account}/ca.crt");
@@ -85,6 +90,7 @@ impl Site {
         let config = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration",
             "bindAddress": "0.0.0.0", "clusterCIDR": CLUSTER_CIDR,
+            "conntrack": {"maxPerCore": 0},
             "clientConnection": {"kubeconfig": "/var/lib/kube-proxy/kubeconfig.conf"},
         });
         self.api.apply(&json!({

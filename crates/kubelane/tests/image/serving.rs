@@ -63,7 +63,9 @@ fn the_charts_pod_takes_over_from_legacy_iptables() {
     let Some(dist) = Dist::find() else { return };
     let (image, cluster) = (dist.linux_image(), Cluster::start());
     let objects = kubeadm(&cluster, &API_SERVER.to_string());
-    let pod = admit(&cluster, &shipped("proxy-linux"));
+    let mut pod = admit(&cluster, &shipped("proxy-linux"));
+    // The proxy's own container must manage without the privileged one.
+    pod["initContainers"].take();
     let stale = r#"*nat
 :KUBE-SERVICES -
 -A PREROUTING -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
