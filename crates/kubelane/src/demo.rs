@@ -31,7 +31,6 @@ pub fn command(arguments: &[String]) -> Result<()> {
 
 fn run() -> Result<()> {
     let start = Instant::now();
-    let deadline = start + TIME_LIMIT;
     let example = Example::built_in();
     let network = Network::build(&example)?;
     let screen = Screen::new(&example);
@@ -39,7 +38,7 @@ fn run() -> Result<()> {
 
     let launched = Instant::now();
     let proxy = Proxy::start(&network.node, &example)?;
-    let mut demo = Demo { example, network, proxy, screen, deadline };
+    let mut demo = Demo { example, network, proxy, screen };
     let outcome = demo.play(launched);
     // A dead proxy explains any other failure.
     let outcome = demo.proxy.check_alive().and(outcome);
@@ -52,13 +51,12 @@ struct Demo {
     network: Network,
     proxy: Proxy,
     screen: Screen,
-    deadline: Instant,
 }
 
 impl Demo {
     /// Returns the number of connections. The first that fails is an error.
     fn play(&mut self, launched: Instant) -> Result<usize> {
-        self.proxy.wait_until_ready(self.deadline)?;
+        self.proxy.wait_until_ready()?;
         self.screen.passed("The proxy is ready", launched.elapsed(), "after it was started")?;
 
         let Example { node_ip, cluster_ip, node_port, load_balancer, .. } = self.example;
@@ -90,7 +88,7 @@ impl Demo {
         to: SocketAddr,
         source: IpAddr,
     ) -> Result<usize> {
-        let mut load = Load::new(to, &self.network.pods, self.deadline);
+        let mut load = Load::new(to, &self.network.pods);
         from.enter(|| load.send(TOUR))??;
         if let Some(answer) = load.answers.iter().find(|answer| answer.source != source) {
             bail!("a connection to {to} came from {}, not {source}", answer.source);
@@ -106,7 +104,7 @@ impl Demo {
         let pod = self.example.pods.len() - 1;
         let name = self.example.pods[pod].name.clone();
         self.screen.start_retirement(&name)?;
-        let mut load = Load::new(self.example.cluster_ip, &self.network.pods, self.deadline);
+        let mut load = Load::new(self.example.cluster_ip, &self.network.pods);
         let held = load.hold(pod)?;
         load.send(STEADY)?;
 
@@ -149,12 +147,10 @@ Usage: kubelane demo
 
 It builds a node and its pods in private namespaces, runs \"kubelane proxy\" there, and drains and
 removes a pod under load. Then it runs \"kubelane explain\" on the node.
-It needs no root, touches nothing else and ends within 15 seconds.
+It needs no root, touches nothing else and takes a few seconds.
 The exit status is 0 only if every connection was answered as it should be.
 ";
 
-/// With the longest wait that can begin before it, under 15 seconds.
-const TIME_LIMIT: Duration = Duration::from_secs(10);
 /// Connections to each frontend. One pod in three misses them all once in 10^52 runs.
 const TOUR: usize = 300;
 /// Connections that show a state to have lasted.

@@ -15,7 +15,6 @@ pub struct Load<'a> {
     pub answers: Vec<Answer>,
     to: SocketAddr,
     pods: &'a [TcpListener],
-    deadline: Instant,
     due: Instant,
 }
 
@@ -27,8 +26,8 @@ pub struct Answer {
 }
 
 impl<'a> Load<'a> {
-    pub fn new(to: SocketAddr, pods: &'a [TcpListener], deadline: Instant) -> Self {
-        Self { answers: Vec::new(), to, pods, deadline, due: Instant::now() }
+    pub fn new(to: SocketAddr, pods: &'a [TcpListener]) -> Self {
+        Self { answers: Vec::new(), to, pods, due: Instant::now() }
     }
 
     pub fn send(&mut self, count: usize) -> Result<()> {
@@ -59,9 +58,8 @@ impl<'a> Load<'a> {
     }
 
     fn next(&mut self) -> Result<(usize, Connection)> {
-        let now = Instant::now();
-        ensure!(now < self.deadline, "the demo ran out of time");
-        thread::sleep(self.due.saturating_duration_since(now));
+        ensure!(self.answers.len() < MOST, "nothing changed in {MOST} connections");
+        thread::sleep(self.due.saturating_duration_since(Instant::now()));
         self.due += INTERVAL;
         let (answer, connection) =
             self.connect().with_context(|| format!("a connection to {} failed", self.to))?;
@@ -100,7 +98,9 @@ impl Connection {
     }
 }
 
-/// At this pace, the time limit comes before a client has run out of ports.
+/// Waits are bounded by count and not by time, so that a slow or emulated machine gets longer. This
+/// is ten seconds at full pace, and fewer than a client has ports.
+const MOST: usize = 20_000;
 const INTERVAL: Duration = Duration::from_micros(500);
 /// TCP sends its first packet again after a second, which would hide a loss.
 const PATIENCE: Duration = Duration::from_millis(950);

@@ -53,7 +53,8 @@ impl Proxy {
         Ok(Self { flags, child: node.spawn(command)?, node: node.clone(), manifests, log })
     }
 
-    pub fn wait_until_ready(&mut self, deadline: Instant) -> Result<()> {
+    pub fn wait_until_ready(&mut self) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
         loop {
             let Err(error) = self.get(HEALTH_PORT, "/readyz") else { return Ok(()) };
             self.check_alive()?;
@@ -95,7 +96,7 @@ impl Proxy {
 
     fn get(&self, port: u16, path: &str) -> Result<String> {
         let mut stream = self.node.enter(|| TcpStream::connect(("127.0.0.1", port)))??;
-        stream.set_read_timeout(Some(Duration::from_secs(2)))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
         let mut reply = String::new();
         stream.read_to_string(&mut reply)?;
@@ -133,6 +134,8 @@ const FLAGS: [&str; 5] = [
     "--conntrack-tcp-timeout-close-wait=0",
     "--oom-score-adj=0",
 ];
+/// Allows for an emulated machine. A proxy that has died is noticed at once.
+const PATIENCE: Duration = Duration::from_secs(60);
 const HEALTH_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
 const CHANGES: &str = "kubeproxy_sync_proxy_rules_endpoint_changes_total";
