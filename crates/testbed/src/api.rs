@@ -10,7 +10,7 @@ use kubelane_sandbox::Namespace;
 use serde_json::Value;
 use ureq::{Agent, http::Request, tls::TlsConfig};
 
-use crate::{Endpoint, Must, Service};
+use crate::{Endpoint, Must, Service, say_skipped};
 
 /// Whatever stands for one or more API objects.
 pub trait Objects {
@@ -96,6 +96,23 @@ impl Api {
         events
     }
 
+    /// Whether the server is older than Kubernetes 1.`minor`.
+    pub fn predates(&self, minor: u32) -> bool {
+        let version = self.get("/version");
+        let own = version["gitVersion"].as_str().and_then(|text| text.split('.').nth(1));
+        own.unwrap_or_default().parse::<u32>().must("read the server's version") < minor
+    }
+
+    /// For a check that needs what came with Kubernetes 1.`minor`: true if the server is older, and
+    /// says so.
+    pub fn lacks(&self, feature: &str, minor: u32) -> bool {
+        let is_older = self.predates(minor);
+        if is_older {
+            say_skipped(&format!("before 1.{minor}, the API server has no {feature}"));
+        }
+        is_older
+    }
+
     /// Any request. A `PATCH` is a merge patch; a reply that is not JSON comes as a string.
     pub fn request(&self, method: &str, path: &str, body: Option<&Value>) -> Result<(u16, Value)> {
         let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
@@ -140,6 +157,9 @@ impl Api {
             ("networking.k8s.io/v1", "ServiceCIDR", "servicecidrs"),
             ("v1", "Event", "events"),
         ] {
+            if kind == "ServiceCIDR" && self.predates(33) {
+                continue;
+            }
             for mut item in self.items(&format!("{}/{plural}", root(version))) {
                 (item["apiVersion"], item["kind"]) = (version.into(), kind.into());
                 if item["metadata"]["name"] == "kubernetes" {
