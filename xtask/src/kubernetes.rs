@@ -34,8 +34,7 @@ pub fn provide(host: &mut Host) -> Result<()> {
             }
         }
         if find(host, program).is_none() {
-            let base = env::var("KUBELANE_KUBERNETES_URL").unwrap_or(RELEASES.into());
-            download(host, &base, program, &downloads)?;
+            download(host, &releases(), VERSION, program, &downloads)?;
         }
         let path = find(host, program)
             .with_context(|| format!("the {program} just installed is not version {VERSION}"))?;
@@ -46,6 +45,34 @@ pub fn provide(host: &mut Host) -> Result<()> {
     Ok(())
 }
 
+/// Puts the oldest kube-apiserver that is tested in [`oldest_folder`].
+pub fn provide_oldest(host: &Host) -> Result<()> {
+    const PROGRAM: &str = "kube-apiserver";
+    let folder = oldest_folder(host);
+    let is_there = || {
+        let answer = host::output(host.command(folder.join(PROGRAM)).arg("--version"));
+        answer.is_ok_and(|answer| has_version(&answer, OLDEST))
+    };
+    if is_there() {
+        return Ok(());
+    }
+    fs::create_dir_all(&folder)?;
+    let package = format!("kubernetes-server={OLDEST}");
+    match packages::conda(host, &format!("kubernetes-{OLDEST}"), &[&package]) {
+        Ok(installed) => host::link(&installed.join("bin").join(PROGRAM), &folder.join(PROGRAM))?,
+        Err(error) => {
+            eprintln!("{error:#}; trying Kubernetes' own release");
+            download(host, &releases(), OLDEST, PROGRAM, &folder)?;
+        }
+    }
+    ensure!(is_there(), "the {PROGRAM} just installed is not version {OLDEST}");
+    Ok(())
+}
+
+pub fn oldest_folder(host: &Host) -> PathBuf {
+    host.cache.join(format!("kubernetes-{OLDEST}"))
+}
+
 /// The first copy that has the right version: tests compare us with one known kube-proxy.
 fn find(host: &Host, program: &str) -> Option<PathBuf> {
     let question: &[_] = match program {
@@ -54,18 +81,23 @@ fn find(host: &Host, program: &str) -> Option<PathBuf> {
         _ => &["--version"],
     };
     host.find_all(program).find(|path| {
-        host::output(host.command(path).args(question)).is_ok_and(|answer| is_our_version(&answer))
+        let answer = host::output(host.command(path).args(question));
+        answer.is_ok_and(|answer| has_version(&answer, VERSION))
     })
 }
 
-fn is_our_version(answer: &str) -> bool {
-    answer.split([' ', '\n', '-', '+']).any(|word| word.strip_prefix('v') == Some(VERSION))
+fn has_version(answer: &str, version: &str) -> bool {
+    answer.split([' ', '\n', '-', '+']).any(|word| word.strip_prefix('v') == Some(version))
+}
+
+fn releases() -> String {
+    env::var("KUBELANE_KUBERNETES_URL").unwrap_or(RELEASES.into())
 }
 
 /// Puts `program` in `folder`, but only if it matches its published checksum.
-fn download(host: &Host, base: &str, program: &str, folder: &Path) -> Result<()> {
+fn download(host: &Host, base: &str, version: &str, program: &str, folder: &Path) -> Result<()> {
     let base = base.trim_end_matches('/');
-    let url = format!("{base}/release/v{VERSION}/bin/linux/{}/{program}", architecture()?);
+    let url = format!("{base}/release/v{version}/bin/linux/{}/{program}", architecture()?);
     let curl = || {
         let mut curl = host.command("curl");
         curl.args(["--fail", "--silent", "--show-error", "--location", "--retry", "2"]);
@@ -102,6 +134,7 @@ fn architecture() -> Result<&'static str> {
 }
 
 const VERSION: &str = "1.34.3";
+const OLDEST: &str = "1.29.4";
 const PROGRAMS: [&str; 4] = ["kube-apiserver", "kube-proxy", "kubeadm", "kubectl"];
 const RELEASES: &str = "https://dl.k8s.io";
 
@@ -117,6 +150,7 @@ mod tests {
 
     #[test]
     fn only_the_pinned_version_counts() {
+        let is_our_version = |answer| has_version(answer, VERSION);
         assert!(is_our_version("Kubernetes v1.34.3\n"));
         assert!(is_our_version("Client Version: v1.34.3-dirty\nKustomize Version: v5.7.1\n"));
         assert!(!is_our_version("Kubernetes v1.34.30\n"));
@@ -168,7 +202,7 @@ mod tests {
         let here = folder.path().to_owned();
         let host =
             Host { root: here.clone(), cache: here, folders, assets: None, azure_python: None };
-        (download(&host, &base, "kubectl", folder.path()), folder)
+        (download(&host, &base, VERSION, "kubectl", folder.path()), folder)
     }
 
     const CHECKSUM: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";

@@ -2,9 +2,11 @@
 
 mod clouds;
 mod dist;
+mod earlier;
 mod fuzz;
 mod host;
 mod kubernetes;
+mod lanes;
 mod lint;
 mod packages;
 mod release;
@@ -126,7 +128,9 @@ Usage: cargo xtask COMMAND
 
   test [--full] [FILTER...]  Every lint and test. With filters, only the tests that match.
                              --full runs long sweeps whole instead of sampling them, and tests
-                             the release builds of `dist` and `cargo install`.
+                             the release builds of `dist` and `cargo install`, and an upgrade
+                             from the last release. These filters run one lane alone: kernels,
+                             linux-5.10, linux-6.1, linux-6.12, kubernetes-1.29.
   lint [--windows]           The lints alone, or only clippy for Windows.
   env                        Shell exports for running `cargo test` by hand.
   dist [--target TRIPLE]...  Binaries, image archives, licences and checksums, in target/dist. By

@@ -22,7 +22,8 @@ impl Steps {
         eprintln!("==> {name}");
         let start = Instant::now();
         let outcome = step();
-        let step = Step { name: name.clone(), took: start.elapsed(), passed: outcome.is_ok() };
+        let result = if outcome.is_ok() { Outcome::Passed } else { Outcome::Failed };
+        let step = Step { name: name.clone(), took: start.elapsed(), outcome: result };
         eprintln!("<== {step}");
         self.0.push(step);
         outcome.context(name)
@@ -31,6 +32,18 @@ impl Steps {
     /// Runs a step whose failure waits for [`Self::verdict`], so that one run shows every fault.
     pub fn check<T>(&mut self, name: &str, step: impl FnOnce() -> Result<T>) -> Option<T> {
         self.run(name, step).inspect_err(|error| eprintln!("error: {error:#}")).ok()
+    }
+
+    /// Notes a step that this machine cannot take.
+    pub fn skip(&mut self, name: &str, why: &anyhow::Error) {
+        let outcome = Outcome::Skipped(format!("{why:#}"));
+        let step = Step { name: name.into(), took: Duration::ZERO, outcome };
+        eprintln!("<== {step}");
+        self.0.push(step);
+    }
+
+    pub fn append(&mut self, mut others: Self) {
+        self.0.append(&mut others.0);
     }
 
     /// Runs two series of steps at once, and returns what the second does.
@@ -45,12 +58,13 @@ impl Steps {
             first(self);
             second.join().unwrap_or_else(|panic| resume_unwind(panic))
         });
-        self.0.append(&mut others.0);
+        self.append(others);
         outcome
     }
 
     pub fn verdict(&self) -> Result<()> {
-        let failed: Vec<_> = self.0.iter().filter(|s| !s.passed).map(|s| &*s.name).collect();
+        let failed = self.0.iter().filter(|step| matches!(step.outcome, Outcome::Failed));
+        let failed: Vec<_> = failed.map(|step| &*step.name).collect();
         ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
         Ok(())
     }
@@ -66,12 +80,22 @@ impl Steps {
 struct Step {
     name: String,
     took: Duration,
-    passed: bool,
+    outcome: Outcome,
+}
+
+enum Outcome {
+    Passed,
+    Failed,
+    Skipped(String),
 }
 
 impl std::fmt::Display for Step {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let outcome = if self.passed { "ok" } else { "FAILED" };
+        let outcome = match &self.outcome {
+            Outcome::Passed => "ok",
+            Outcome::Failed => "FAILED",
+            Outcome::Skipped(why) => &format!("SKIPPED: {why}"),
+        };
         write!(f, "{:<20} {:>7.1} s  {outcome}", self.name, self.took.as_secs_f64())
     }
 }

@@ -5,7 +5,9 @@ use std::{fs, sync::mpsc};
 use crate::{
     clouds,
     dist::{self, Request},
+    earlier,
     host::{self, Host},
+    lanes::Lanes,
     lint, packages, shipped,
     steps::Steps,
     test, wine,
@@ -31,9 +33,20 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
         if lints {
             lint::with_other_programs(&host, steps);
         }
-        steps.check("Azure's client", || clouds::azure_python(&host))
+        let lanes = Lanes::choose(filters).install(&host, steps);
+        (lanes, steps.check("Azure's client", || clouds::azure_python(&host)))
     };
-    host.azure_python = steps.together(compile, install);
+    let lanes;
+    (lanes, host.azure_python) = steps.together(compile, install);
+
+    let mut variables = Vec::from_iter(lanes.old_nft(&host));
+    if full {
+        variables.push((test::FULL, "1".into()));
+        variables.extend(earlier::provide(&host, steps));
+    }
+    if lanes.run_alone() {
+        return lanes.run(&host, steps, full, &variables);
+    }
 
     let built_windows = windows && steps.check("Windows build", || wine::build(&host)).is_some();
     let images = match (shipped::wanted(filters), full) {
@@ -44,11 +57,12 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
             steps.check("dist", || dist::run(&host, &mut Steps::default(), Request::usual()?))
         }
     };
+    variables.extend(images.map(|folder| ("KUBELANE_DIST", folder)));
 
     // Tests often wait, so clippy gets the time that they leave. It would lock their build out.
     let (building, built) = mpsc::channel();
     let test = |steps: &mut Steps| {
-        steps.check("tests", || test::run(&host, full, filters, images, building));
+        steps.check("tests", || test::run(&host, filters, &variables, building));
     };
     let host = &host;
     steps.together(test, move |steps| {
@@ -59,6 +73,7 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
             lint::for_windows(host, steps);
         }
     });
+    lanes.run(host, steps, full, &variables);
 }
 
 /// Gives this thread the lowest priority, and so the programs that it starts.

@@ -20,24 +20,35 @@ pub fn build(host: &Host) -> Result<()> {
     host::run(host.cargo().args(TEST).arg("--no-run"))
 }
 
-/// `dist` is the folder with the images to test. `building` is dropped when the first test starts.
+/// What the tests are told through their environment.
+pub type Variables = Vec<(&'static str, PathBuf)>;
+
+/// `building` is dropped when the first test starts.
 pub fn run(
     host: &Host,
-    full: bool,
     filters: &[&str],
-    dist: Option<PathBuf>,
+    variables: &Variables,
     building: Sender<()>,
 ) -> Result<()> {
-    let mut cargo = host.cargo();
-    cargo.args(TEST).arg("--no-fail-fast").envs(dist.map(|folder| ("KUBELANE_DIST", folder)));
+    let mut cargo = cargo(host);
+    cargo.envs(variables.iter().cloned());
     grant_namespaces(host, &mut cargo)?;
     cargo.args(["--", "--show-output"]).args(filters);
     if wine::wanted(filters) {
         wine::point_at_build(host, &mut cargo)?;
     }
-    if full {
-        cargo.env("KUBELANE_FULL", "1");
-    }
+    follow(cargo, "", Some(building))
+}
+
+/// `cargo test`, with the features that [`build`] has used.
+pub fn cargo(host: &Host) -> Command {
+    let mut cargo = host.cargo();
+    cargo.args(TEST).arg("--no-fail-fast");
+    cargo
+}
+
+/// Runs `cargo`, and shows its output with `label` before each line.
+pub fn follow(mut cargo: Command, label: &str, mut building: Option<Sender<()>>) -> Result<()> {
     let (reader, writer) = io::pipe()?;
     let mut child = cargo.stderr(writer.try_clone()?).stdout(writer).spawn()?;
     drop(cargo);
@@ -46,14 +57,14 @@ pub fn run(
         BufReader::new(reader).split(b'\n').map_while(Result::ok).try_for_each(|l| sender.send(l))
     });
 
-    let (mut report, mut building) = (Report::default(), Some(building));
+    let mut report = Report::default();
     loop {
         match lines.recv_timeout(Duration::from_secs(1)) {
             Ok(line) => {
                 let line = String::from_utf8_lossy(&line);
                 building.take_if(|_| line.starts_with("running "));
                 if report.shows(&line) {
-                    println!("{line}");
+                    println!("{label}{line}");
                 }
             }
             Err(RecvTimeoutError::Timeout) if child.try_wait()?.is_none() => {}
@@ -62,10 +73,10 @@ pub fn run(
         }
     }
     let status = child.wait()?;
-    println!("{} passed; {} notices of a skip", report.passed, report.skipped.len());
-    report.skipped.iter().for_each(|notice| println!("    {notice}"));
+    println!("{label}{} passed; {} notices of a skip", report.passed, report.skipped.len());
+    report.skipped.iter().for_each(|notice| println!("{label}    {notice}"));
     ensure!(status.success(), "`cargo test` ended with {status}");
-    ensure!(report.passed > 0, "no test matches {}", filters.join(" or "));
+    ensure!(report.passed > 0, "no test matches the filters");
     Ok(())
 }
 
@@ -77,7 +88,12 @@ pub fn grant_namespaces(host: &Host, cargo: &mut Command) -> Result<()> {
              sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0)",
         )?;
     }
-    let runner = serde_json::to_string(&[host.root.join("xtask/scripts/run-test")])?;
+    set_runner(cargo, &[host.root.join("xtask/scripts/run-test")])
+}
+
+/// Has `cargo` start each program through this command.
+pub fn set_runner(cargo: &mut Command, runner: &[PathBuf]) -> Result<()> {
+    let runner = serde_json::to_string(runner)?;
     cargo.arg("--config").arg(format!(r#"target.'cfg(target_os = "linux")'.runner = {runner}"#));
     Ok(())
 }
@@ -105,6 +121,8 @@ impl Report {
     }
 }
 
+/// Makes long sweeps run whole.
+pub const FULL: &str = "KUBELANE_FULL";
 const TEST: [&str; 3] = ["test", "--workspace", "--locked"];
 
 #[cfg(test)]
