@@ -2,6 +2,7 @@
 
 mod deadline;
 mod listen;
+mod listeners;
 mod response;
 mod tls;
 
@@ -19,14 +20,15 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
     sync::oneshot,
     task::JoinSet,
     time::{sleep, timeout},
 };
 
 use deadline::Deadline;
-pub use listen::{BindError, BindOptions, bind, bind_with_retry};
+pub use listen::{BindError, BindOptions, bind};
+pub use listeners::{Listener, Listeners};
 pub use response::Response;
 pub use tls::{Tls, TlsError, TlsOptions};
 
@@ -51,7 +53,7 @@ impl Server {
     /// Answers by method and path. Dropping the future closes the listener and its connections.
     pub async fn serve(
         self,
-        listener: TcpListener,
+        listener: impl Into<Listener>,
         handler: impl Fn(&Method, &str) -> Response + Send + Sync + 'static,
     ) -> Infallible {
         self.serve_async(listener, move |head| ready(handler(&head.method, head.uri.path()))).await
@@ -60,11 +62,11 @@ impl Server {
     /// Like [`Self::serve`], for a handler that reads headers or must wait. It bounds its own time.
     pub async fn serve_async<F: Future<Output = Response> + Send + 'static>(
         self,
-        listener: TcpListener,
+        listener: impl Into<Listener>,
         handler: impl Fn(Head) -> F + Send + Sync + 'static,
     ) -> Infallible {
         let handler: Arc<Handler> = Arc::new(move |head| Box::pin(handler(head)));
-        let mut connections = JoinSet::new();
+        let (listener, mut connections) = (listener.into(), JoinSet::new());
         loop {
             tokio::select! {
                 Some(_) = connections.join_next() => {}
@@ -176,9 +178,12 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 #[cfg(test)]
 mod tests {
-    use std::{io, net::SocketAddr};
+    use std::net::SocketAddr;
 
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpListener,
+    };
 
     use super::*;
 
@@ -243,16 +248,5 @@ mod tests {
         assert!(ask(address, LAST_REQUEST).await.ends_with("GET /a"));
         assert_eq!(exchange(oldest, "").await, "");
         assert!(exchange(newer, LAST_REQUEST).await.ends_with("GET /a"));
-    }
-
-    #[tokio::test]
-    async fn a_taken_port_is_reported_and_retried() {
-        let holder = loopback();
-        let address = holder.local_addr().unwrap();
-        let listener = bind_with_retry(address, Duration::from_millis(1), |error| {
-            assert_eq!(error.source.kind(), io::ErrorKind::AddrInUse);
-            drop(holder);
-        });
-        assert_eq!(listener.await.local_addr().unwrap(), address);
     }
 }

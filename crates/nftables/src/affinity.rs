@@ -5,7 +5,6 @@
 //! never in a rule, because the kernel checks the whole table in any commit that adds a rule.
 
 pub mod chain;
-pub mod upgrade;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

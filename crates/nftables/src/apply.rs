@@ -7,6 +7,7 @@ use crate::{
     kernel::Kernel,
     plan::Sink,
     step::{self, Step},
+    wire::set::Names,
 };
 
 /// Keeps each list of steps in one commit where it fits, and returns how many steps there were.
@@ -20,6 +21,7 @@ pub fn apply(kernel: &mut Kernel, family: Family, groups: &[Vec<Step>]) -> Resul
 pub struct Batch<'a> {
     kernel: &'a mut Kernel,
     family: Family,
+    names: Names,
     pending: Writer,
     group: Writer,
     steps: usize,
@@ -32,11 +34,17 @@ impl<'a> Batch<'a> {
         Self {
             kernel,
             family,
+            names: Names::Usual,
             pending: Writer::new(),
             group: Writer::new(),
             steps: 0,
             checked_bytes: 0,
         }
+    }
+
+    /// For the sets that its steps add, and add to.
+    pub fn naming(self, names: Names) -> Self {
+        Self { names, ..self }
     }
 
     /// Commits the rest, and returns how many steps there were in all.
@@ -72,7 +80,7 @@ impl Sink for Batch<'_> {
             return self.take(&steps[at + 1..]);
         }
         self.group.clear();
-        step::encode(self.family, steps, &mut self.group);
+        step::encode(self.family, self.names, steps, &mut self.group);
         if self.group.overflowed() {
             return Err(Error::Oversized);
         }

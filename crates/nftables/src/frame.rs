@@ -1,21 +1,20 @@
 //! A table's sets, chains and rules as the kernel has them, and how they must change. No I/O.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
 use kubelane_model::Family;
 
 use crate::{
-    Settings,
-    affinity::{self, upgrade::PortChain},
+    Settings, affinity,
     layout::{self, Hook},
     plan::Mirror,
     step::Step,
     wire::{
         rule::Rule,
-        set::{Set, Shape},
+        set::{Names, Set, Shape},
     },
 };
 
@@ -46,7 +45,8 @@ pub struct Chain {
 impl Frame {
     /// Whether it can become ours in place. The kernel changes no set's type and no chain's hook.
     pub fn is_adoptable(&self, family: Family) -> bool {
-        let fits = |set: &Set| self.sets.get(set.name()).is_none_or(|s| *s == set.shape(family));
+        let fits =
+            |set: &Set| self.sets.get(set.name()).is_none_or(|s| s.serves_as(set.shape(family)));
         let placed = |(name, hook): &(&str, Hook)| {
             self.chains.get(*name).is_none_or(|chain| chain.hook == Some(*hook))
         };
@@ -55,12 +55,12 @@ impl Frame {
 
     /// Moves the sets and the fixed chains out of it, and returns the steps that make them right.
     /// Each inner list belongs in one commit.
-    pub fn take_fixed(&mut self, settings: &Settings) -> Vec<Vec<Step>> {
+    pub fn take_fixed(&mut self, settings: &Settings, names: Names) -> Vec<Vec<Step>> {
         let awake = self.table.is_some_and(|table| table.flags == 0);
         let missing = Set::ALL.into_iter().filter(|set| self.sets.remove(set.name()).is_none());
         let first = (!awake).then_some(Step::PutTable).into_iter().chain(missing.map(Step::AddSet));
         let mut groups = vec![first.collect::<Vec<_>>()];
-        for layout::Chain { name, rules } in layout::chains(settings) {
+        for layout::Chain { name, rules } in layout::chains(settings, names) {
             let held = self.chains.remove(name.as_str());
             if held
                 .is_none_or(|held| held.drops_by_default || !Rule::all_match(&rules, &held.rules))
@@ -83,19 +83,10 @@ impl Frame {
         intact.map(|(name, _)| name).collect()
     }
 
-    /// Its affinity chains of the first format.
-    pub fn port_chains(&self, family: Family) -> HashMap<Arc<str>, PortChain> {
-        let ours = self.chains.iter().filter(|(name, _)| name.starts_with(affinity::chain::PREFIX));
-        ours.filter_map(|(name, chain)| {
-            Some((name.clone(), PortChain::read(family, &chain.rules)?))
-        })
-        .collect()
-    }
-
     /// Moves the sets and the fixed chains out of it. Returns whether they are right, with no other set.
     pub fn take_sound(&mut self, settings: &Settings) -> bool {
         self.is_adoptable(settings.family)
-            && self.take_fixed(settings).is_empty()
+            && self.take_fixed(settings, Names::Usual).is_empty()
             && self.sets.is_empty()
     }
 

@@ -4,16 +4,13 @@ use kubelane_model::Family;
 use kubelane_netlink::{Attributes, Messages};
 
 use crate::{
-    affinity::{
-        chain::Chain,
-        upgrade::{Client, PortChain},
-    },
+    affinity::chain::Chain,
     conntrack::read_flow,
     element::{Element, Stray},
     entry::Entry,
     wire::{
         HEADER,
-        rule::Rule,
+        rule::{Rule, looks_in},
         set::{Set, Shape},
     },
 };
@@ -27,10 +24,8 @@ pub fn fuzz(data: &[u8]) {
         let items: Vec<Box<[u8]>> = body.clone().map(|item| item.value.into()).collect();
         for family in Family::ALL {
             read_flow(family, &body);
-            PortChain::read(family, &items);
-            Client::read(family, &body)
-                .inspect(|client| assert!(client.left_ms <= client.timeout_ms));
             Rule::all_match(&[Rule::new(family).jump("services")], &items);
+            items.iter().for_each(|rule| _ = looks_in(rule, "backends"));
             read_elements(family, &items);
         }
     }

@@ -23,6 +23,9 @@ pub struct Kernel {
     /// Lets tests meet a kernel that does not count elements.
     #[cfg(test)]
     pub hides_counts: bool,
+    /// Lets tests end a write after so many commits, as a kill would.
+    #[cfg(test)]
+    pub most_commits: u32,
 }
 
 impl Kernel {
@@ -35,6 +38,8 @@ impl Kernel {
             commits: 0,
             #[cfg(test)]
             hides_counts: false,
+            #[cfg(test)]
+            most_commits: u32::MAX,
         })
     }
 
@@ -154,7 +159,7 @@ impl Kernel {
     ) -> Result<(), Error> {
         let Some(set) = keys.first().map(Element::set) else { return Ok(()) };
         let request = request(family, libc::NFT_MSG_GETSETELEM, 0, |message| {
-            step::name_elements(message, set, keys, Element::write_key);
+            step::name_elements(message, set.name(), keys, Element::write_key);
         });
         let read = |message: Attributes| {
             let element = inside(&message, wire::SET_ELEMENTS).next()?;
@@ -177,8 +182,22 @@ impl Kernel {
         })
     }
 
+    /// False if there is no table.
+    pub fn has_retired(&mut self, family: Family) -> Result<bool, Error> {
+        let mut key = Writer::new();
+        wire::value(&mut key, wire::ELEMENT_KEY, &[0; 16][..wire::address_bytes(family)]);
+        let flag = Stray { set: Set::Retired, key: key.as_bytes().into() };
+        let request =
+            request(family, libc::NFT_MSG_GETSETELEM, 0, |m| step::name_element(m, &flag));
+        Ok(self.get(&request, |_| Some(()))?.is_some())
+    }
+
     /// Sends one whole batch.
     pub fn commit(&mut self, batch: &Writer) -> Result<(), Error> {
+        #[cfg(test)]
+        if self.commits == self.most_commits {
+            return Err(Error::Unfinished);
+        }
         self.socket.execute(batch)?;
         self.commits = self.commits.wrapping_add(1);
         Ok(())

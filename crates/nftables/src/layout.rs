@@ -3,11 +3,17 @@
 //! A commit can land between two lookups of one packet. So every path that finds no backend looks
 //! again before it refuses, and each refusal first checks that its reason still holds.
 
+mod early;
+mod filter;
+mod hooks;
+pub mod retirement;
+
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use kubelane_model::{Detector, Family, Frontend, MAX_BACKENDS, Protocol};
 
+pub use self::hooks::{HOOKS, Hook, hook};
 use crate::{
     Settings,
     affinity::chain::clear_id,
@@ -15,29 +21,28 @@ use crate::{
     wire::{
         Fields, address_bytes,
         rule::{Load, Rule},
-        set::Set,
+        set::{Names, Set},
     },
 };
 
 /// Every chain comes after those that it jumps to.
-pub fn chains(settings: &Settings) -> Vec<Chain> {
-    let mut layout = Layout { settings, chains: Vec::new() };
+pub fn chains(settings: &Settings, names: Names) -> Vec<Chain> {
+    let mut layout = Layout { settings, names, chains: Vec::new() };
     for key in Key::ALL {
+        List::ALL.into_iter().for_each(|list| layout.draws(key, list));
         layout.main_list(key);
         layout.split(key);
     }
     layout.plain();
     layout.address();
     layout.node_port();
-    layout.translation();
+    // Whatever ends a trial is in place before the early chains begin one.
+    layout.after_translation();
     layout.postrouting();
+    layout.translation();
+    layout.early();
     layout.filters();
     layout.chains
-}
-
-/// Where the chain of this name belongs.
-pub fn hook(chain: &str) -> Option<Hook> {
-    HOOKS.iter().find(|(name, _)| *name == chain).map(|(_, hook)| *hook)
 }
 
 #[derive(Debug)]
@@ -46,31 +51,6 @@ pub struct Chain {
     /// Never empty.
     pub rules: Vec<Rule>,
 }
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Hook {
-    pub number: i32,
-    pub priority: i32,
-    pub translates: bool,
-}
-
-pub const HOOKS: [(&str, Hook); 8] = [
-    (
-        "ranges-prerouting",
-        Hook { number: libc::NF_INET_PRE_ROUTING, priority: -110, translates: false },
-    ),
-    ("ranges-output", Hook { number: libc::NF_INET_LOCAL_OUT, priority: -110, translates: false }),
-    // Just behind kube-proxy: its rules win while they are there, and ours once they go.
-    ("nat-prerouting", Hook { number: libc::NF_INET_PRE_ROUTING, priority: -99, translates: true }),
-    ("nat-output", Hook { number: libc::NF_INET_LOCAL_OUT, priority: -99, translates: true }),
-    (
-        "nat-postrouting",
-        Hook { number: libc::NF_INET_POST_ROUTING, priority: 100, translates: true },
-    ),
-    ("filter-input", Hook { number: libc::NF_INET_LOCAL_IN, priority: 0, translates: false }),
-    ("filter-forward", Hook { number: libc::NF_INET_FORWARD, priority: 0, translates: false }),
-    ("filter-output", Hook { number: libc::NF_INET_LOCAL_OUT, priority: 0, translates: false }),
-];
 
 /// How a packet names its frontend.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,11 +66,12 @@ impl Key {
         if frontend.ip.is_unspecified() { Self::NodePort } else { Self::Address }
     }
 
+    pub fn name(self) -> &'static str {
+        if self == Self::Address { "address" } else { "node-port" }
+    }
+
     pub fn chain(self, job: &str) -> String {
-        match self {
-            Self::Address => format!("address-{job}"),
-            Self::NodePort => format!("node-port-{job}"),
-        }
+        format!("{}-{job}", self.name())
     }
 
     pub fn draw_chain(self, list: List, class: u32) -> String {
@@ -121,7 +102,11 @@ impl Rule {
     }
 
     fn local(self, address_type: Load) -> Self {
-        self.load(address_type).equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes(), true)
+        self.address_type_is_local(address_type, true)
+    }
+
+    fn address_type_is_local(self, address_type: Load, expected: bool) -> Self {
+        self.load(address_type).equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes(), expected)
     }
 
     fn sent_by_pod(self, detector: &Detector, expected: bool) -> Self {
@@ -137,7 +122,7 @@ impl Rule {
         }
     }
 
-    fn carrying(self, protocol: Protocol) -> Self {
+    pub(crate) fn carrying(self, protocol: Protocol) -> Self {
         self.load(Load::Protocol).equals(&[protocol as u8], true)
     }
 
@@ -163,6 +148,7 @@ impl Rule {
 
 struct Layout<'a> {
     settings: &'a Settings,
+    names: Names,
     chains: Vec<Chain>,
 }
 
@@ -171,6 +157,7 @@ impl Layout<'_> {
     fn main_list(&mut self, key: Key) {
         let mut rules = self.choose(key, List::Main);
         rules.extend([
+            self.rule().pick(key, List::Main, 1),
             self.rule().listed(key, Set::Elsewhere).discard(),
             self.rule().pick(key, List::Main, 1),
             self.rule().listed(key, Set::Frontends).reject(),
@@ -180,13 +167,10 @@ impl Layout<'_> {
 
     /// An external frontend with the Local policy. It returns if the policy has just changed.
     fn split(&mut self, key: Key) {
-        let main = key.chain("main");
-        let pods = self.settings.detector.iter();
-        let mut rules: Vec<_> =
-            pods.map(|detector| self.rule().sent_by_pod(detector, true).goto(&main)).collect();
-        rules.push(self.marking(self.rule().local(Load::SourceType)).goto(&main));
+        let mut rules = self.insiders(&key.chain("main"));
         rules.extend(self.choose(key, List::Outside));
         rules.extend([
+            self.rule().pick(key, List::Outside, 1),
             self.rule().listed(key, Set::Elsewhere).listed(key, Set::Split).discard(),
             self.rule().pick(key, List::Outside, 1),
             self.rule().listed(key, Set::Split).reject(),
@@ -194,15 +178,30 @@ impl Layout<'_> {
         self.add(&key.chain("split"), rules);
     }
 
-    /// The rules that choose from a list: by affinity, else by its size class, else its first slot.
-    fn choose(&mut self, key: Key, list: List) -> Vec<Rule> {
-        let mut rules = vec![self.rule().key(key).dispatch(list.sticky_map())];
+    /// Sends pods, and the node itself, to the chain for the main list.
+    fn insiders(&self, main: &str) -> Vec<Rule> {
+        let pods = self.settings.detector.iter();
+        let pods = pods.map(|detector| self.rule().sent_by_pod(detector, true).goto(main));
+        pods.chain([self.marking(self.rule().local(Load::SourceType)).goto(main)]).collect()
+    }
+
+    /// The rules that choose from a list: by affinity, else by its size class.
+    fn choose(&self, key: Key, list: List) -> Vec<Rule> {
+        let by_class = classes().map(|class| {
+            let size = self.rule().key(key).load(Load::Number(list.offset() + class));
+            size.found_in(Set::Sizes, true).jump(&key.draw_chain(list, class))
+        });
+        [self.rule().key(key).dispatch(list.sticky_map())].into_iter().chain(by_class).collect()
+    }
+
+    /// The chains that draw a slot from a list, one for each size class.
+    fn draws(&mut self, key: Key, list: List) {
         let mut lower_half = String::new();
-        for class in (0..=MAX_BACKENDS.ilog2()).map(|power| 1 << power) {
+        for class in classes() {
             let name = key.draw_chain(list, class);
             // The kernel checks each new element against each rule that uses its map, so the
             // tries share one rule.
-            let one_try = if class <= 2 { name.clone() } else { format!("{name}{TRY}") };
+            let one_try = if class <= 2 { name.clone() } else { format!("{name}-try") };
             self.add(&one_try, vec![self.rule().pick(key, list, class)]);
             if class > 2 {
                 // More than half of a class's slots are filled, so the last try always hits.
@@ -210,11 +209,7 @@ impl Layout<'_> {
                 self.add(&name, tries.map(|chain| self.rule().jump(chain)).collect());
             }
             lower_half = one_try;
-            let size = self.rule().key(key).load(Load::Number(list.offset() + class));
-            rules.push(size.found_in(Set::Sizes, true).jump(&name));
         }
-        rules.push(self.rule().pick(key, list, 1));
-        rules
     }
 
     /// Serves a [plain](Set::plain) frontend, and returns for any other.
@@ -250,101 +245,87 @@ impl Layout<'_> {
         self.add("node-port", vec![split, self.marking(self.rule()).goto(&key.chain("main"))]);
     }
 
+    /// Just behind kube-proxy, whose rules win while they are there.
     fn translation(&mut self) {
-        let zeros = Fields::new().then_ip(self.settings.family.unspecified());
-        let to = |range| self.rule().load(Load::Destination).within(range, true);
         // Ahead of `frontends`, since each lookup in a large set waits for memory.
-        let shortcuts = self.shortcut_ranges().iter().map(|&range| to(range).jump(PLAIN));
+        let shortcuts = self.shortcut_ranges().iter().map(|&range| self.to(range).jump(PLAIN));
         let mut rules: Vec<_> = shortcuts.collect();
         rules.extend([
-            // That address stands for node ports in the sets.
-            self.rule().load(Load::Destination).equals(zeros.as_bytes(), true).leave(),
+            self.to_nobody().leave(),
             self.rule().listed(Key::Address, Set::Frontends).goto("address"),
-            to(self.loopback()).leave(),
+            self.to(self.loopback()).leave(),
         ]);
-        rules.extend(self.settings.node_port_ranges.iter().map(|&range| {
-            let candidate = if range.prefix_len() == 0 { self.rule() } else { to(range) };
-            let listed = candidate.listed(Key::NodePort, Set::Frontends);
-            listed.local(Load::DestinationType).goto("node-port")
-        }));
-        let mut output = vec![self.rule().jump("services")];
-        if self.settings.loopback_node_ports {
-            output
-                .push(to(self.loopback()).listed(Key::NodePort, Set::Frontends).goto("node-port"));
-        }
+        rules.extend(self.to_node_port().map(|rule| rule.goto("node-port")));
         self.add("services", rules);
-        self.add("nat-prerouting", vec![self.rule().jump("services")]);
-        self.add("nat-output", output);
+
+        let retired = self.rule().flag(Set::Retired, true).leave();
+        let mut rules = vec![self.end_trial(), retired, self.rule().jump("services")];
+        self.add("nat-prerouting", rules.clone());
+        rules.extend(self.to_loopback_node_port().map(|rule| rule.goto("node-port")));
+        self.add("nat-output", rules);
     }
 
-    fn postrouting(&mut self) {
-        let keys = Key::ALL;
-        let ours = Protocol::ALL.into_iter().flat_map(|protocol| keys.map(|key| (key, protocol)));
+    /// A hairpin packet is marked here, and not on its way out, because `KUBE-FORWARD` admits
+    /// packets by that mark.
+    fn after_translation(&mut self) {
+        let ours = Protocol::ALL.into_iter().flat_map(|protocol| Key::ALL.map(|k| (k, protocol)));
         let marks = ours.map(|(key, protocol)| self.marking(self.rule().was_ours(key, protocol)));
         self.add("hairpin", marks.collect());
 
         let translated = self.rule().load(Load::FlowStatus).has_any(STATUS_DNAT, true);
         // The last byte first: it is the likeliest to differ.
         let bytes = (0..address_bytes(self.settings.family)).rev();
-        let to_itself = bytes.fold(translated.clone(), |rule, index| {
+        let to_itself = bytes.fold(translated, |rule, index| {
             let pair = rule.load(Load::SourceByte(index)).load(Load::DestinationByte(index));
             pair.found_in(Set::Twins, true)
         });
-        let mut rules = vec![clear_id(self.settings.family), to_itself.jump("hairpin")];
+        let rules = vec![self.judge_trial(), to_itself.in_force().jump("hairpin")];
+        self.add("after", rules);
+
+        // Only the packet that creates a flow passes the NAT chains, and so loses its marks again.
+        let first = self.rule().load(Load::FlowStatus).has_any(STATUS_CONFIRMED, false);
+        let (first, heartbeat) = (first.jump("after"), self.heartbeat());
+        self.add("after-prerouting", vec![first.clone()]);
+        self.add("after-output", vec![first, heartbeat]);
+    }
+
+    fn postrouting(&mut self) {
+        let mut rules = vec![clear_id(self.settings.family)];
         if self.settings.drop_invalid {
             let backend = self.rule().load(Load::Destination).load(Load::DestinationPort);
             self.add("note-backend", vec![backend.remember(Set::Translated, TRANSLATED_SECONDS)]);
+            let translated = self.rule().load(Load::FlowStatus).has_any(STATUS_DNAT, true);
             let note = |key| translated.clone().was_ours(key, Protocol::Tcp).jump("note-backend");
-            rules.extend(keys.map(note));
+            rules.extend(Key::ALL.map(note));
         }
         // A packet that kept the bit inside a tunnel would be masqueraded twice.
         let mark = self.settings.masquerade_mark;
-        rules.push(self.rule().load(Load::Mark).has_any(mark, true).mark(mark, false).masquerade());
-        self.add("nat-postrouting", rules);
+        let marked = self.rule().load(Load::Mark).has_any(mark, true).in_force();
+        rules.push(marked.mark(mark, false).masquerade());
+        self.add("snat-postrouting", rules);
     }
 
-    fn filters(&mut self) {
-        let family = self.settings.family;
-        let in_state = |bits| Rule::new(family).load(Load::FlowState).has_any(bits, true);
-        // Ahead of every program's NAT, and for each packet of a flow that has had no answer.
-        let excluded = in_state(STATE_NEW).outside_ranges().discard();
-        self.add("ranges-prerouting", vec![excluded.clone()]);
-        self.add("ranges-output", vec![excluded]);
+    fn to(&self, range: IpNet) -> Rule {
+        self.rule().load(Load::Destination).within(range, true)
+    }
 
-        let mut forward = Vec::new();
-        if self.settings.drop_invalid {
-            let invalid = in_state(STATE_INVALID).carrying(Protocol::Tcp);
-            // An asymmetric route shows conntrack only the replies, of which these are invalid.
-            // Neither would make a Service's client reset its connection.
-            let harmful = invalid.load(Load::TcpFlags).masked(&[TCP_SYN_OR_RST]).equals(&[0], true);
-            let sender = harmful.load(Load::Source).load(Load::SourcePort);
-            forward.push(sender.found_in(Set::Translated, true).discard());
-            forward.push(in_state(STATE_INVALID).listed(Key::Address, Set::Frontends).discard());
-        }
-        if self.settings.refuse_unserved {
-            let live = self.rule().load(Load::Destination).found_in(Set::ClusterIps, true);
-            let ranges = &self.settings.service_ranges;
-            let translated = self.rule().load(Load::FlowStatus).has_any(STATUS_DNAT, true);
-            // This only spares a lookup.
-            let to_backend =
-                (1..=SHORTCUTS).contains(&ranges.len()).then(|| translated.beyond(ranges).leave());
-            let mut rules = Vec::from_iter(to_backend);
-            rules.push(live.key(Key::Address).found_in(Set::Frontends, false).reject());
-            let unused = |&range| self.rule().load(Load::Destination).within(range, true).discard();
-            rules.extend(ranges.iter().map(unused));
-            self.add("unserved", rules);
-            forward.push(in_state(STATE_NEW).jump("unserved"));
-            self.add("filter-output", vec![in_state(STATE_NEW).jump("unserved")]);
-        }
-        self.add("filter-forward", forward);
-        if self.settings.loopback_node_ports {
-            // They need `route_localnet`, which would open all loopback listeners to neighbours.
-            let inward = self.rule().load(Load::Destination).within(self.loopback(), true);
-            let foreign = inward.load(Load::InputIndex).equals(&1u32.to_ne_bytes(), false);
-            let unknown = foreign.load(Load::FlowState).has_any(STATE_KNOWN, false);
-            let asked_for = unknown.clone().load(Load::FlowStatus).has_any(STATUS_DNAT, true);
-            self.add("filter-input", vec![asked_for.leave(), unknown.discard()]);
-        }
+    /// The address of all zeros stands for node ports in the sets.
+    fn to_nobody(&self) -> Rule {
+        let zeros = Fields::new().then_ip(self.settings.family.unspecified());
+        self.rule().load(Load::Destination).equals(zeros.as_bytes(), true)
+    }
+
+    /// One match for each range of node port addresses.
+    fn to_node_port(&self) -> impl Iterator<Item = Rule> {
+        self.settings.node_port_ranges.iter().map(|&range| {
+            let candidate = if range.prefix_len() == 0 { self.rule() } else { self.to(range) };
+            candidate.listed(Key::NodePort, Set::Frontends).local(Load::DestinationType)
+        })
+    }
+
+    fn to_loopback_node_port(&self) -> Option<Rule> {
+        let listed = || self.to(self.loopback()).listed(Key::NodePort, Set::Frontends);
+        self.settings.loopback_node_ports.then(listed)
     }
 
     fn shortcut_ranges(&self) -> &[IpNet] {
@@ -372,7 +353,7 @@ impl Layout<'_> {
     }
 
     fn rule(&self) -> Rule {
-        Rule::new(self.settings.family)
+        Rule::new(self.settings.family).naming(self.names)
     }
 
     fn add(&mut self, name: &str, rules: Vec<Rule>) {
@@ -382,20 +363,18 @@ impl Layout<'_> {
     }
 }
 
+fn classes() -> impl Iterator<Item = u32> {
+    (0..=MAX_BACKENDS.ilog2()).map(|power| 1 << power)
+}
+
 /// Begins the names of the chains for plain frontends.
-pub const PLAIN: &str = "plain";
+const PLAIN: &str = "plain";
 /// Each costs every first packet a comparison, and one rule has room for no more than 42.
 const SHORTCUTS: usize = 8;
-/// Ends the name of the chain that holds one try.
-pub const TRY: &str = "-try";
 /// All of them miss less than once in 4,096 connections, which bounds the bias of the last try.
 const TRIES: usize = 12;
 /// The kernel's default timeout for an established connection.
 const TRANSLATED_SECONDS: u32 = 5 * 86_400;
 
-const TCP_SYN_OR_RST: u8 = 2 | 4;
-const STATE_INVALID: u32 = 1;
-/// Established or related.
-const STATE_KNOWN: u32 = 2 | 4;
-const STATE_NEW: u32 = 8;
+const STATUS_CONFIRMED: u32 = 1 << 3;
 const STATUS_DNAT: u32 = 1 << 5;

@@ -7,7 +7,7 @@
 //! | Observe | `observe`, `frame`, `census` | Chains and elements; `edits`, `inspect` and `audit` find drift |
 //! | Plan | `plan`, `step` | A step writes or deletes one element, rule, chain or set |
 //! | Apply | `apply` | As few commits as fit |
-//! | Drive | `plane` | [`DataPlane`] syncs once, then writes only changes |
+//! | Drive | `plane` | [`DataPlane`] syncs once, then writes only changes; `convert` takes over format 2; [`Heartbeat`] keeps the table from retiring |
 //! | Show | `preview` | What a sync would write, by frontend |
 //!
 //! Calls go through `kernel`, in the forms of `wire`. [`takeover`] and `conntrack` tend what lies
@@ -19,12 +19,14 @@ mod apply;
 mod audit;
 mod census;
 mod conntrack;
+mod convert;
 mod edits;
 mod element;
 mod entry;
 mod error;
 mod frame;
 mod fuzz;
+mod heartbeat;
 mod inspect;
 mod kernel;
 mod layout;
@@ -41,6 +43,7 @@ pub use conntrack::{Janitor, Swept, load_conntrack};
 pub use error::Error;
 #[doc(hidden)]
 pub use fuzz::fuzz;
+pub use heartbeat::Heartbeat;
 pub use observe::Standing;
 pub use plane::{DataPlane, Written};
 pub use preview::{Conduct, Preview, Shift};

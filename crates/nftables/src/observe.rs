@@ -8,14 +8,13 @@ use kubelane_netlink::Error as NetlinkError;
 
 use crate::{
     Settings,
-    affinity::upgrade::FIRST_CLIENTS,
     census::{Census, Litter, Uncounted},
     element::{Single, Stray},
     frame::Frame,
     kernel::Kernel,
     plan::{Contents, Mirror, Sink},
     step::Step,
-    wire::set::Set,
+    wire::set::{Names, Set},
 };
 
 pub struct Observed {
@@ -60,17 +59,11 @@ impl Observed {
         let Census { mut contents, litter, unproven } =
             Census::take(kernel, family, &present, uncounted)?;
         contents.sticky = frame.take_sticky(family).into_iter().map(|name| (name, 0)).collect();
-        contents.port_chains = frame.port_chains(family);
         Ok(Self { family, standing, frame, contents, litter, unproven })
     }
 
-    /// Whether a release that stored the first format has written here.
-    pub fn has_first_format(&self) -> bool {
-        self.frame.sets.contains_key(FIRST_CLIENTS)
-    }
-
     /// The steps for the table, its sets and its fixed chains. Each list belongs in one commit.
-    pub fn lay_out(&mut self, settings: &Settings) -> Vec<Vec<Step>> {
+    pub fn lay_out(&mut self, settings: &Settings, names: Names) -> Vec<Vec<Step>> {
         let first = match self.standing {
             Standing::Unfit => vec![Step::DeleteTable],
             // The kernel hooks no new chain in the commit that wakes a dormant table.
@@ -78,7 +71,7 @@ impl Observed {
             Standing::Absent | Standing::InForce => Vec::new(),
         };
         self.frame.table.iter_mut().for_each(|table| table.flags = 0);
-        [first].into_iter().chain(self.frame.take_fixed(settings)).collect()
+        [first].into_iter().chain(self.frame.take_fixed(settings, names)).collect()
     }
 
     /// After [`Self::lay_out`]: gives `sink` the steps for the rest. Returns the table as they leave

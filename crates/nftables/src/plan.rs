@@ -8,7 +8,7 @@ use std::{
 use kubelane_model::{Family, Frontend, PortRoutes, Protocol, ServiceRoutes};
 
 use crate::{
-    affinity::{Affinity, Ids, PortIds, chain::Chain, upgrade::PortChain},
+    affinity::{Affinity, Ids, PortIds, chain::Chain},
     element::{Element, Single},
     entry::Entry,
     step::Step,
@@ -21,8 +21,6 @@ pub struct Contents {
     pub singles: HashSet<Single>,
     /// The intact affinity chains, and how many lists lead to each.
     pub sticky: HashMap<Arc<str>, usize>,
-    /// Affinity chains of the first format, which are only ever found.
-    pub port_chains: HashMap<Arc<str>, PortChain>,
 }
 
 impl Contents {
@@ -183,9 +181,6 @@ impl Mirror {
         }
         let held = |at| self.contents.entries.get(at).or_else(|| stale.entries.get(at));
         let old = port.routes.iter().filter_map(|route| held(&route.frontend)?.affinity());
-        let chains = old.clone().flat_map(Affinity::chains);
-        let inherited = chains.filter_map(|name| stale.port_chains.get(name));
-        let inherited = inherited.flat_map(|chain| chain.backends.iter().copied());
-        self.ids.assign(port, old.flat_map(Affinity::backends).chain(inherited))
+        self.ids.assign(port, old.flat_map(Affinity::backends))
     }
 }

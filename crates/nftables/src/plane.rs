@@ -11,15 +11,16 @@ use rustix::net::{AddressFamily, SocketType};
 
 use crate::{
     Error, Settings,
-    affinity::upgrade::Handover,
     apply::{Batch, apply},
     census::Uncounted,
+    convert,
     edits::Edits,
     kernel::Kernel,
     layout,
     observe::Observed,
     plan::{Mirror, Sink},
     step::Step,
+    wire::set::Names,
 };
 
 /// Acts on the network namespace that it was opened in. Every method blocks. One thread writes;
@@ -189,22 +190,26 @@ impl Table {
     ) -> Result<(Self, Written), Error> {
         let family = settings.family;
         let failed = |source| Error::writing(family, source);
+        let unsupported = |source| Error::laying_out(family, source);
         let mut observed = Observed::take(kernel, family, uncounted).map_err(Error::Read)?;
+        let (converting, mut steps) = (convert::is_due(&observed), 0);
+        if converting {
+            steps += convert::move_to_spares(kernel, settings, observed).map_err(failed)?;
+            observed = Observed::take(kernel, family, uncounted).map_err(Error::Read)?;
+        }
         let elements_unchecked = observed.unproven;
-        let groups = observed.lay_out(settings);
-        let mut steps = apply(kernel, family, &groups).map_err(|e| Error::laying_out(family, e))?;
-        let mut handover = observed.has_first_format().then(Handover::begin);
-        if let Some(handover) = &mut handover {
-            steps += handover.copy(kernel, family).map_err(failed)?;
+        let rules = observed.lay_out(settings, Names::Usual);
+        if !converting {
+            steps += apply(kernel, family, &rules).map_err(unsupported)?;
         }
 
         let mut batch = Batch::new(kernel, family);
         let services = services.iter().map(Arc::as_ref);
         let (mirror, udp_removed) = observed.fill(services, &mut batch).map_err(failed)?;
         steps += batch.finish().map_err(failed)?;
-        if let Some(handover) = &mut handover {
-            // The old rules took clients until now.
-            steps += handover.copy(kernel, family).map_err(failed)?;
+        if converting {
+            steps += apply(kernel, family, &rules).map_err(unsupported)?;
+            convert::let_packets_pass();
         }
 
         let table = Self {
@@ -225,8 +230,9 @@ impl Table {
         if *settings == self.settings {
             return steps;
         }
-        let mut old = layout::chains(&std::mem::replace(&mut self.settings, settings.clone()));
-        for layout::Chain { name, rules } in layout::chains(settings) {
+        let mut old = layout::chains(&self.settings, Names::Usual);
+        self.settings = settings.clone();
+        for layout::Chain { name, rules } in layout::chains(settings, Names::Usual) {
             let held = old.extract_if(.., |chain| chain.name == name).next();
             self.mirror.retired_chains.remove(name.as_str());
             if held.is_none_or(|held| held.rules != rules) {

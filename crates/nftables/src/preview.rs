@@ -14,19 +14,27 @@ use crate::{
     DataPlane, Error, Settings,
     affinity::chain::Chain,
     census::Uncounted,
+    convert,
     element::{Element, List, Part, Single},
     entry::Entry,
     layout,
     observe::{Observed, Standing},
     plan::{Contents, Mirror, Sink},
     step::Step,
-    wire::{rule::jump_target, set::Set},
+    wire::{
+        rule::jump_target,
+        set::{Names, Set},
+    },
 };
 
 /// How one family's table differs from what is wanted.
 #[derive(Debug)]
 pub struct Preview {
     pub standing: Standing,
+    /// It has stepped aside for kube-proxy.
+    pub retired: bool,
+    /// It has format 2, or its conversion was cut short.
+    pub to_convert: bool,
     /// Fixed chains that are missing, or hold no rule.
     pub chains_lacking: Vec<String>,
     pub chains_rewritten: Vec<String>,
@@ -75,11 +83,10 @@ impl DataPlane {
         settings: &Settings,
         services: impl Iterator<Item = &'a ServiceRoutes>,
     ) -> Result<Preview, Error> {
-        Ok(Preview::new(self.observe(settings.family)?, settings, services))
-    }
-
-    fn observe(&self, family: Family) -> Result<Observed, Error> {
-        Observed::take(&mut self.reader(), family, Uncounted::List).map_err(Error::Read)
+        let family = settings.family;
+        let observed = Observed::take(&mut self.reader(), family, Uncounted::List);
+        let retired = self.reader().has_retired(family).map_err(Error::Read)?;
+        Ok(Preview { retired, ..Preview::new(observed.map_err(Error::Read)?, settings, services) })
     }
 
     /// The same for some Services, where the proxy's settings are unknown. What may be due to them,
@@ -87,13 +94,11 @@ impl DataPlane {
     pub fn compare(&self, family: Family, services: &[ServiceRoutes]) -> Result<Preview, Error> {
         // These call for no chain that other settings do without.
         let plainest = Settings { refuse_unserved: false, ..Settings::new(family) };
-        let observed = self.observe(family)?;
-        let has_first_format = observed.has_first_format();
-        let mut preview = Preview::new(observed, &plainest, services.iter());
+        let mut preview = self.preview(&plainest, services.iter())?;
         let own: BTreeSet<_> = services.iter().flat_map(|service| &service.cluster_ips).collect();
         preview.frontends.retain(|at, shift| shift.after.is_some() || own.contains(&at.ip));
-        if has_first_format {
-            preview.allow_first_format();
+        if preview.to_convert {
+            preview.allow_second_format();
         }
         Ok(Preview {
             chains_rewritten: Vec::new(),
@@ -110,16 +115,10 @@ impl DataPlane {
 
 impl Preview {
     /// Leaves out what only the format accounts for. An earlier release's table serves as well.
-    fn allow_first_format(&mut self) {
-        // Some releases have the tries in the class's own chain.
-        let rewritten = |class: &str| self.chains_rewritten.iter().any(|name| name == class);
-        self.chains_lacking.retain(|name| {
-            !name.starts_with(layout::PLAIN)
-                && !name.strip_suffix(layout::TRY).is_some_and(rewritten)
-        });
-        let newer = [Set::StickyBackends, Set::StickyIds, Set::Clients];
-        newer.iter().chain(&Set::PLAIN).for_each(|set| _ = self.sets_lacking.remove(set.name()));
-        self.frontends.retain(|_, shift| shift.before != shift.after);
+    fn allow_second_format(&mut self) {
+        let newer = ["early", "after", "retire", "heartbeat", "snat-"];
+        self.chains_lacking.retain(|name| !newer.iter().any(|start| name.starts_with(start)));
+        Set::FLAGS.iter().for_each(|set| _ = self.sets_lacking.remove(set.name()));
     }
 
     fn new<'a>(
@@ -129,13 +128,14 @@ impl Preview {
     ) -> Self {
         let (standing, foreign_elements) = (observed.standing, observed.litter.foreign.len());
         let (before, misplaced) = (observed.contents.clone(), observed.litter.misplaced.clone());
+        let to_convert = convert::is_due(&observed);
         let narrows_node_ports = narrows_node_ports(&observed, settings);
         let loses_detector = loses_detector(&observed, settings);
         let filled = observed.frame.chains.iter().filter(|(_, chain)| !chain.rules.is_empty());
         let filled: BTreeSet<_> = filled.map(|(name, _)| name.clone()).collect();
 
         let (mut fixed, mut touched) = (Touched::default(), Touched::default());
-        let Ok(()) = fixed.take(&observed.lay_out(settings).concat());
+        let Ok(()) = fixed.take(&observed.lay_out(settings, Names::Usual).concat());
         let Ok((mirror, udp_removed)) = observed.fill(services, &mut touched);
 
         let mut extras: BTreeMap<Frontend, Vec<Part>> = BTreeMap::new();
@@ -154,6 +154,8 @@ impl Preview {
             fixed.chains.iter().map(|name| name.to_string()).partition(|n| filled.contains(&**n));
         Self {
             standing,
+            retired: false,
+            to_convert,
             chains_lacking,
             chains_rewritten,
             narrows_node_ports,
@@ -249,19 +251,14 @@ fn sticky(contents: &Contents) -> impl Iterator<Item = (Frontend, Arc<str>)> {
     })
 }
 
-/// None unless the chains are as a release wrote them, and lead to just the list's backends.
+/// None unless the chains are as we write them, and lead to just the list's backends.
 fn affinity_seconds(contents: &Contents, entry: &Entry, list: List, chain: &str) -> Option<u32> {
     let intact = |chain: Chain| contents.sticky.contains_key(&chain.name());
-    let (seconds, reached) = match Chain::named(chain) {
-        Some(Chain::Serve(_, seconds)) if Chain::reached_from(chain).all(intact) => {
-            (seconds, entry.affinity()?.reached(list)?)
-        }
-        _ => {
-            let own = contents.port_chains.get(chain)?;
-            (own.seconds, own.backends.iter().map(|(_, backend)| *backend).collect())
-        }
-    };
-    (reached == entry.backends(list).iter().copied().collect()).then_some(seconds)
+    let Chain::Serve(_, seconds) = Chain::named(chain)? else { return None };
+    let reached = entry.affinity()?.reached(list)?;
+    (Chain::reached_from(chain).all(intact)
+        && reached == entry.backends(list).iter().copied().collect())
+    .then_some(seconds)
 }
 
 fn unused(mirror: &Mirror, before: &Contents) -> Vec<String> {
@@ -273,7 +270,9 @@ fn unused(mirror: &Mirror, before: &Contents) -> Vec<String> {
 
 /// The rule that recognises pods, if there is one, is the first of its chain.
 fn loses_detector(observed: &Observed, settings: &Settings) -> bool {
-    let wanted = layout::chains(settings).into_iter().find(|chain| chain.name == "address-split");
+    let wanted = layout::chains(settings, Names::Usual)
+        .into_iter()
+        .find(|chain| chain.name == "address-split");
     wanted.is_some_and(|wanted| {
         let others = wanted.rules.len() - usize::from(settings.detector.is_some());
         let held = observed.frame.chains.get(&*wanted.name).map(|held| &held.rules);
@@ -291,10 +290,10 @@ fn shuts_out_outsiders(contents: &Contents) -> bool {
 fn narrows_node_ports(observed: &Observed, settings: &Settings) -> bool {
     let loses_a_rule = |chain: &layout::Chain| {
         let held = observed.frame.chains.get(&*chain.name).into_iter().flat_map(|held| &held.rules);
-        let mut held = held.filter(|held| jump_target(held) != Some(layout::PLAIN));
+        let mut held = held.filter(|held| jump_target(held) == Some("node-port"));
         held.any(|held| !chain.rules.iter().any(|rule| rule.matches(held)))
     };
-    layout::chains(settings).iter().any(|chain| match &*chain.name {
+    layout::chains(settings, Names::Usual).iter().any(|chain| match &*chain.name {
         "services" => !settings.has_node_ports_everywhere() && loses_a_rule(chain),
         "nat-output" => loses_a_rule(chain),
         _ => false,

@@ -10,10 +10,13 @@ use kubelane_netlink::{
 use libc::{NFT_MSG_DELSETELEM, NFT_MSG_NEWSETELEM};
 
 use crate::{
-    affinity::upgrade::Client,
     element::{Element, Part, Stray},
     layout::Hook,
-    wire::{self, rule::Rule, set::Set},
+    wire::{
+        self,
+        rule::Rule,
+        set::{Names, Set},
+    },
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +25,7 @@ pub enum Step {
     PutTable,
     DeleteTable,
     AddSet(Set),
+    FlushSet(Set),
     DeleteSet(Arc<str>),
     /// Leaves the chain there, empty, and accepting if it is hooked.
     ResetChain(Arc<str>, Option<Hook>),
@@ -33,8 +37,6 @@ pub enum Step {
     Replace(Element),
     Remove(Element),
     RemoveStray(Stray),
-    /// Adds to the clients with affinity one that packets may have added already.
-    Remember(Client),
     /// What comes before it must be in force before what comes after.
     Commit,
 }
@@ -69,8 +71,8 @@ impl Step {
     }
 }
 
-pub fn encode(family: Family, steps: &[Step], writer: &mut Writer) {
-    let mut out = Encoder { family, writer };
+pub fn encode(family: Family, names: Names, steps: &[Step], writer: &mut Writer) {
+    let mut out = Encoder { family, names, writer };
     let runs = steps.chunk_by(Step::shares_message).flat_map(|run| run.chunks(MESSAGE_ELEMENTS));
     for run in runs {
         match &run[0] {
@@ -80,8 +82,11 @@ pub fn encode(family: Family, steps: &[Step], writer: &mut Writer) {
             }),
             Step::DeleteTable => out.message(libc::NFT_MSG_DELTABLE, 0, |_| {}),
             Step::AddSet(set) => {
-                out.message(libc::NFT_MSG_NEWSET, CREATE, |message| set.declare(family, message));
+                out.message(libc::NFT_MSG_NEWSET, CREATE, |message| {
+                    set.declare(family, names, message)
+                });
             }
+            Step::FlushSet(set) => out.naming(NFT_MSG_DELSETELEM, wire::SET_NAME, set.name()),
             Step::DeleteSet(name) => out.naming(libc::NFT_MSG_DELSET, wire::SET_NAME, name),
             Step::ResetChain(name, hook) => {
                 out.message(libc::NFT_MSG_NEWCHAIN, CREATE, |chain| declare(chain, name, *hook));
@@ -104,29 +109,22 @@ pub fn encode(family: Family, steps: &[Step], writer: &mut Writer) {
             Step::RemoveStray(stray) => out.message(NFT_MSG_DELSETELEM, 0, |message| {
                 name_element(message, stray);
             }),
-            Step::Remember(client) => out.message(NFT_MSG_NEWSETELEM, CREATE, |message| {
-                name_elements(message, Set::Clients, [client], |client, item| {
-                    wire::value(item, wire::ELEMENT_KEY, &client.key);
-                    item.be64(wire::ELEMENT_TIMEOUT, client.timeout_ms);
-                    item.be64(wire::ELEMENT_EXPIRATION, client.left_ms);
-                });
-            }),
         }
     }
 }
 
 /// Writes the attributes of a message about one element.
 pub fn name_element(message: &mut Writer, element: &Stray) {
-    name_elements(message, element.set, [element], |stray, item| _ = item.raw(&stray.key));
+    name_elements(message, element.set.name(), [element], |stray, item| _ = item.raw(&stray.key));
 }
 
 pub fn name_elements<T>(
     message: &mut Writer,
-    set: Set,
+    set: &str,
     elements: impl IntoIterator<Item = T>,
     write: impl Fn(T, &mut Writer),
 ) {
-    message.string(wire::SET_NAME, set.name()).nested(wire::SET_ELEMENTS, |list| {
+    message.string(wire::SET_NAME, set).nested(wire::SET_ELEMENTS, |list| {
         for element in elements {
             list.nested(wire::LIST_ELEMENT, |item| write(element, item));
         }
@@ -135,6 +133,7 @@ pub fn name_elements<T>(
 
 struct Encoder<'a> {
     family: Family,
+    names: Names,
     writer: &'a mut Writer,
 }
 
@@ -159,6 +158,7 @@ impl Encoder<'_> {
         run: &[Step],
         write: impl Fn(&Element, &mut Writer),
     ) {
+        let set = self.names.of(set);
         self.message(kind, flags, |message| {
             name_elements(message, set, run.iter().filter_map(Step::element), write);
         });

@@ -15,7 +15,7 @@ pub use firewall::firewall_warnings;
 use kubelane_model::Family;
 use kubelane_netlink::{Bus, Errno, Socket, Writer};
 pub use nft::keyword;
-pub use static_chains::{StaticChain, ensure_static_chains, preview_static_chains};
+pub use static_chains::{BackEnd, Revision, StaticChain, StaticChains};
 
 /// Fails while kube-proxy's IPVS mode holds the node: its connections cannot be handed over.
 pub fn refuse_ipvs() -> Result<(), Error> {
@@ -70,6 +70,11 @@ impl Removed {
     /// Whether nothing was written.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// Whether packets were reaching kube-proxy's rules.
+    pub fn was_in_force(&self) -> bool {
+        self.tables.len() + self.iptables_nft.jumps + self.iptables_legacy.jumps > 0
     }
 }
 

@@ -32,6 +32,11 @@ impl Health {
         self.state().waiting_for = things.into_iter().map(Into::into).collect();
     }
 
+    /// Whether the cluster's lists have all arrived.
+    pub fn has_lists(&self) -> bool {
+        self.state().waiting_for.is_empty()
+    }
+
     /// What keeps a proxy that has written, and is alive, from being ready.
     pub fn set_unfinished(&self, work: Option<&'static str>) {
         self.state().unfinished = work;

@@ -29,29 +29,25 @@ impl Host {
     }
 
     /// `--init-only`: every sysctl that the proxy would set, so that it can run unprivileged.
-    pub fn prepare(&self, config: &Config) -> Result<(), HostError> {
-        self.set_conntrack(&config.conntrack)?;
-        if Identity::new(config, None).family(Family::V4).loopback_node_ports {
-            self.route_localnet()?;
+    pub fn prepare(&self, config: &Config) {
+        self.set_conntrack(&config.conntrack);
+        if Identity::new(config, None).family(Family::V4).loopback_node_ports
+            && let Err(error) = self.route_localnet()
+        {
+            tracing::warn!("{error}");
         }
-        Ok(())
     }
 
     /// Writes only what differs, so it needs no privilege once an init container has run it.
-    pub fn set_conntrack(&self, conntrack: &Conntrack) -> Result<(), HostError> {
-        self.conntrack_sysctls(conntrack).iter().try_for_each(|sysctl| self.set(sysctl))
-    }
-
-    /// Like [`Self::set_conntrack`], but a container that may not write them goes on with the
-    /// host's values: after a reboot, failing would leave the node with no Services at all.
-    pub fn try_conntrack(&self, conntrack: &Conntrack) -> Result<(), HostError> {
+    ///
+    /// One that cannot be set keeps the host's value, with a warning. After a reboot, a proxy or an
+    /// init container that failed would leave the node with no Services at all.
+    pub fn set_conntrack(&self, conntrack: &Conntrack) {
         for sysctl in self.conntrack_sysctls(conntrack) {
-            match self.set(&sysctl) {
-                Err(error) if error.is_read_only() => tracing::warn!("{error}"),
-                outcome => outcome?,
+            if let Err(error) = self.set(&sysctl) {
+                tracing::warn!("{error}");
             }
         }
-        Ok(())
     }
 
     /// Those that differ from what is asked for.
@@ -222,13 +218,6 @@ pub struct HostError {
     cure: String,
 }
 
-impl HostError {
-    /// As `/proc/sys` is in a container that is not privileged.
-    pub fn is_read_only(&self) -> bool {
-        self.cause.kind() == ErrorKind::ReadOnlyFilesystem
-    }
-}
-
 /// Names both spellings, since the flag is ignored beside `--config`.
 fn setting(field: &str, flag: &str, value: &str) -> String {
     format!("\"{field}: {value}\" in the configuration file (with no file, --{flag}={value})")
@@ -270,7 +259,7 @@ mod tests {
         paths.extend([HASH_SIZE.into(), "proc/sys/net/ipv4/conf/all/route_localnet".into()]);
         paths.iter().for_each(|path| put(&root, path, "7\n"));
         put(&root, "sys/devices/system/cpu/online", "0-5,8,10\n");
-        Host::at(root.path()).prepare(&config(flags)).unwrap();
+        Host::at(root.path()).prepare(&config(flags));
         let changed = paths.iter().filter_map(|path| {
             let value = fs::read_to_string(root.path().join(path)).unwrap();
             let name = path.trim_start_matches(CONNTRACK).rsplit('/').next().unwrap();
@@ -315,7 +304,9 @@ mod tests {
     #[test]
     fn a_failure_names_the_setting_and_the_cure() {
         let root = TempDir::new().unwrap();
-        let error = Host::at(root.path()).prepare(&config("")).unwrap_err().to_string();
+        let host = Host::at(root.path());
+        let error =
+            host.set(&host.conntrack_sysctls(&config("").conntrack)[0]).unwrap_err().to_string();
         for part in ["nf_conntrack_max", "load the nf_conntrack module", "max-per-core=0"] {
             assert!(error.contains(part), "{error}");
         }

@@ -25,6 +25,8 @@ pub struct Metrics {
     pub kernel_writes: Counter,
     /// Times that the kernel's rules had drifted and were put right.
     pub repairs: Counter,
+    /// Times that kube-proxy's rules were in force again after the takeover.
+    pub kube_proxy_returns: Counter,
     /// Replies of 200, and of 503.
     pub(crate) healthz: [Counter; 2],
     pub(crate) livez: [Counter; 2],
@@ -187,6 +189,9 @@ impl Metrics {
             .sample(&[], self.kernel_writes.get())
             .begin(Kind::Counter, "kubelane_repairs_total", "Times drifted rules were put right.")
             .sample(&[], self.repairs.get());
+        let help = "Times kube-proxy's rules came back after the takeover.";
+        page.begin(Kind::Counter, "kubelane_kube_proxy_returns_total", help)
+            .sample(&[], self.kube_proxy_returns.get());
         let help = "Time since the API server last gave a sign of life on a watch.";
         page.begin(Kind::Gauge, "kubelane_watch_staleness_seconds", help);
         for (resource, age) in self.staleness.get().map(|read| read()).unwrap_or_default() {

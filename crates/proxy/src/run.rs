@@ -1,7 +1,7 @@
 //! The running proxy.
 //!
 //! The runtime's one thread follows the cluster and answers HTTP. A writer thread carries what has
-//! gathered to the kernel or to HNS. On Linux two more clean up behind it, so that nothing slow
+//! gathered to the kernel or to HNS. On Linux a few more clean up behind it, so that nothing slow
 //! delays a rule.
 
 #[cfg(any(target_os = "linux", windows))]
@@ -28,6 +28,9 @@ use windows as platform;
 #[cfg(any(target_os = "linux", windows))]
 pub use {dry::dry_run, platform::cleanup, start::run};
 
+#[cfg(target_os = "linux")]
+pub use linux::is_serving;
+
 use crate::{
     host::{Host, HostError},
     identity::NoName,
@@ -38,7 +41,7 @@ pub fn init_only(config: &crate::config::Config) -> Result<(), RunError> {
     #[cfg(target_os = "linux")]
     kubelane_nftables::load_conntrack();
     if !cfg!(windows) {
-        Host::real().prepare(config)?;
+        Host::real().prepare(config);
     }
     Ok(())
 }
@@ -58,6 +61,11 @@ pub fn dry_run(_config: &crate::config::Config) -> Result<crate::preview::Previe
     Err(RunError::NoDataPlane)
 }
 
+#[cfg(not(target_os = "linux"))]
+pub fn is_serving() -> Result<(), RunError> {
+    Err(RunError::NoHandover)
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum RunError {
     #[error("the proxy runs only on Linux and Windows")]
@@ -66,6 +74,12 @@ pub enum RunError {
     ConfigChanged(PathBuf),
     #[error("cannot start the proxy's threads")]
     Start(#[source] io::Error),
+    #[error("no proxy of this container holds the node")]
+    NotServing,
+    #[error("--is-serving works only on Linux")]
+    NoHandover,
+    #[error("cannot start anew to stand by")]
+    StandBy(#[source] io::Error),
     #[error("the thread that writes the rules has died")]
     WriterDied,
     /// A list that failed, in a run that does not retry.

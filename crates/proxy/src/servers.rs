@@ -8,11 +8,10 @@ use std::{
 };
 
 use kubelane_daemon::{
-    http::{self, BindError, BindOptions, Limits, Response, Server, StatusCode},
+    http::{BindError, BindOptions, Limits, Listener, Listeners, Response, Server, StatusCode},
     logs::chain,
     metrics::{Counter, Kind, Page},
 };
-use tokio::net::TcpListener;
 
 use crate::{config::Config, health::Health, metrics::Metrics};
 
@@ -22,12 +21,13 @@ use crate::{config::Config, health::Health, metrics::Metrics};
 /// passed to `report` once with the reason for an Event on the Node, and retried.
 pub fn start<F: Fn(&'static str, &BindError)>(
     config: &Config,
+    listeners: &Listeners,
     health: Arc<Health>,
     metrics: Arc<Metrics>,
     report: F,
 ) -> Result<impl Future<Output = Infallible> + use<F>, BindError> {
-    let probes = Port::new(config.healthz_address, config.bind_hard_fail)?;
-    let scrapes = Port::new(config.metrics_address, config.bind_hard_fail)?;
+    let probes = Port::new(listeners, config.healthz_address, config.bind_hard_fail)?;
+    let scrapes = Port::new(listeners, config.metrics_address, config.bind_hard_fail)?;
     let pages = Arc::new(Pages {
         health,
         metrics,
@@ -49,14 +49,15 @@ pub fn start<F: Fn(&'static str, &BindError)>(
 
 struct Port {
     address: SocketAddr,
-    listener: Option<TcpListener>,
+    listeners: Listeners,
+    listener: Option<Listener>,
 }
 
 impl Port {
-    fn new(address: SocketAddr, hard_fail: bool) -> Result<Self, BindError> {
+    fn new(listeners: &Listeners, address: SocketAddr, hard_fail: bool) -> Result<Self, BindError> {
         let listener =
-            hard_fail.then(|| http::bind(address, BindOptions::default())).transpose()?;
-        Ok(Self { address, listener })
+            hard_fail.then(|| listeners.bind(address, BindOptions::default())).transpose()?;
+        Ok(Self { address, listeners: listeners.clone(), listener })
     }
 
     async fn serve(
@@ -71,7 +72,7 @@ impl Port {
         };
         let listener = match self.listener {
             Some(listener) => listener,
-            None => http::bind_with_retry(self.address, RETRY, failed).await,
+            None => self.listeners.bind_with_retry(self.address, RETRY, failed).await,
         };
         Server::new(Limits::default()).serve(listener, move |_, path| route(&pages, path)).await
     }
@@ -124,7 +125,8 @@ impl Pages {
     }
 }
 
-const RETRY: Duration = Duration::from_secs(5);
+/// Short, since the port is most likely that of a proxy which is about to exit.
+const RETRY: Duration = Duration::from_millis(250);
 
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
@@ -141,7 +143,10 @@ mod tests {
     fn each_port_serves_its_own_pages() {
         isolated(async || {
             let (config, health) = (config("--cluster-cidr=10.244.0.0/16"), health());
-            tokio::spawn(start(&config, health.clone(), Arc::default(), |_, _| {}).unwrap());
+            tokio::spawn(
+                start(&config, &Listeners::default(), health.clone(), Arc::default(), |_, _| {})
+                    .unwrap(),
+            );
             let head = reply("127.0.0.1:10256", "/healthz?verbose", 200).await.head;
             assert!(head.contains("Content-Type: application/json"), "{head}");
             assert!(head.contains("X-Content-Type-Options: nosniff"), "{head}");
@@ -173,12 +178,17 @@ mod tests {
         isolated(async || {
             let _holder = std::net::TcpListener::bind("0.0.0.0:10256").unwrap();
             let strict = config("--bind-address-hard-fail");
-            let error = start(&strict, health(), Arc::default(), |_, _| {}).err().unwrap();
+            let error = start(&strict, &Listeners::default(), health(), Arc::default(), |_, _| {})
+                .err()
+                .unwrap();
             assert_eq!(error.to_string(), "cannot listen on 0.0.0.0:10256");
 
             let (sender, mut reasons) = tokio::sync::mpsc::unbounded_channel();
             let report = move |reason, _: &BindError| sender.send(reason).unwrap();
-            tokio::spawn(start(&config(""), health(), Arc::default(), report).unwrap());
+            tokio::spawn(
+                start(&config(""), &Listeners::default(), health(), Arc::default(), report)
+                    .unwrap(),
+            );
             assert_eq!(reasons.recv().await, Some("FailedToStartProxierHealthcheck"));
             assert_eq!(reply(METRICS, "/healthz", 200).await.body, "ok");
         });

@@ -13,7 +13,7 @@ use std::{
 
 use ipnet::IpNet;
 use kubelane_daemon::{
-    http::{self, BindError, BindOptions, Limits, Response, Server},
+    http::{BindError, BindOptions, Limits, Listeners, Response, Server},
     logs::chain,
 };
 use kubelane_model::{Family, Name, ServiceRoutes, Update};
@@ -43,9 +43,10 @@ impl ServiceHealth {
     pub fn new<F: FnMut(&Name, &BindError)>(
         health: Arc<Health>,
         identity: &Identity,
+        listeners: Listeners,
         report: F,
     ) -> (Self, impl Future<Output = ()> + use<F>) {
-        Self::with_pause(health, identity, report, RETRY)
+        Self::with_pause(health, identity, listeners, report, RETRY)
     }
 
     /// Call it once the kernel has these updates.
@@ -72,9 +73,15 @@ impl ServiceHealth {
         let _ = self.0.send(Message::Addresses(addresses(identity)));
     }
 
+    /// Call it once every Service has been given: closes a predecessor's other ports.
+    pub fn close_unclaimed(&self) {
+        let _ = self.0.send(Message::CloseUnclaimed);
+    }
+
     fn with_pause<F: FnMut(&Name, &BindError)>(
         health: Arc<Health>,
         identity: &Identity,
+        listeners: Listeners,
         report: F,
         pause: Duration,
     ) -> (Self, impl Future<Output = ()> + use<F>) {
@@ -82,6 +89,7 @@ impl ServiceHealth {
         let ports = Ports {
             health,
             report,
+            listeners,
             server: Server::new(Limits { connections: MAX_CONNECTIONS, ..Limits::default() }),
             addresses: addresses(identity),
             ips: BTreeSet::new(),
@@ -98,6 +106,7 @@ pub const MAX_CONNECTIONS: usize = 4096;
 enum Message {
     Checks(BTreeMap<u16, Option<Check>>),
     Addresses([Addresses; 2]),
+    CloseUnclaimed,
 }
 
 #[derive(PartialEq)]
@@ -131,6 +140,7 @@ impl Check {
 struct Ports<F> {
     health: Arc<Health>,
     report: F,
+    listeners: Listeners,
     server: Server,
     addresses: [Addresses; 2],
     /// What `addresses` come to on this host.
@@ -156,6 +166,10 @@ impl<F: FnMut(&Name, &BindError)> Ports<F> {
                     Some(Message::Addresses(addresses)) => {
                         self.addresses = addresses;
                         self.follow_addresses()
+                    }
+                    Some(Message::CloseUnclaimed) => {
+                        self.listeners.close_unclaimed();
+                        continue;
                     }
                     None => return,
                 },
@@ -227,8 +241,8 @@ impl<F: FnMut(&Name, &BindError)> Ports<F> {
 
         let mut failure = None;
         for ip in wanted {
-            match http::bind((ip, number).into(), BindOptions { one_family: true, free_bind: true })
-            {
+            let options = BindOptions { one_family: true, free_bind: true };
+            match self.listeners.bind((ip, number).into(), options) {
                 Ok(listener) => {
                     let (check, health) = (port.check.subscribe(), self.health.clone());
                     let serve = self.server.clone().serve(listener, move |_, _| {

@@ -3,11 +3,10 @@
 use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    time::Duration,
 };
 
 use socket2::{Domain, Socket, Type};
-use tokio::{net::TcpListener, time::sleep};
+use tokio::net::TcpListener;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BindOptions {
@@ -20,26 +19,6 @@ pub struct BindOptions {
 /// Must be called inside the runtime.
 pub fn bind(address: SocketAddr, options: BindOptions) -> Result<TcpListener, BindError> {
     listen(address, options).map_err(|source| BindError { address, source })
-}
-
-/// Tries every `pause` until it works, and reports the first failure only.
-pub async fn bind_with_retry(
-    address: SocketAddr,
-    pause: Duration,
-    report: impl FnOnce(BindError),
-) -> TcpListener {
-    let mut report = Some(report);
-    loop {
-        match bind(address, BindOptions::default()) {
-            Ok(listener) => return listener,
-            Err(error) => {
-                if let Some(report) = report.take() {
-                    report(error);
-                }
-            }
-        }
-        sleep(pause).await;
-    }
 }
 
 #[derive(Debug, thiserror::Error)]

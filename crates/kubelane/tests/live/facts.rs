@@ -112,6 +112,7 @@ impl Facts {
             }
             ("table", "create") => added.push(format!("table {name}")),
             ("iptables chain", "create") => added.push(format!("{name} {detail}")),
+            ("iptables chain", "update") => removed.push(format!("{name} {detail} drops")),
             ("kube-proxy's rules", _) if name.starts_with("table") => removed.push(name.into()),
             ("kube-proxy's rules", _) => {
                 removed.push(format!("{name} {}", detail.split(';').next().unwrap()));
@@ -165,8 +166,13 @@ fn iptables(node: &Host, back_end: &str) -> Vec<String> {
     for (family, program) in [(V4, "iptables"), (V6, "ip6tables")] {
         for line in node.run(&format!("{program}-{back_end}-save")).lines() {
             let name = line.split(' ').next().and_then(|word| word.strip_prefix(':'));
-            if let Some(name @ ("KUBE-FORWARD" | "KUBE-MARK-MASQ")) = name {
+            let opens = line.starts_with("-A INPUT") && line.ends_with("-j KUBE-NODEPORTS");
+            let kept = name.filter(|name| ["KUBE-FORWARD", "KUBE-MARK-MASQ"].contains(name));
+            if let Some(name) = kept.or(opens.then_some("KUBE-NODEPORTS")) {
                 facts.push(format!("{name} {}, in iptables-{back_end}", family.name()));
+            }
+            if line.starts_with("-A KUBE-FORWARD") && line.ends_with("INVALID -j DROP") {
+                facts.push(format!("KUBE-FORWARD {}, in iptables-{back_end} drops", family.name()));
             }
             // Of the two chains KUBE-NODEPORTS, nat's goes with KUBE-SERVICES and filter's stays.
             let goes = ["SERVICES", "EXTERNAL-SERVICES", "PROXY-", "SVC-", "SEP-", "EXT-"];

@@ -2,37 +2,66 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use crate::stage::*;
+use crate::{stage::*, takeover::saved};
 
 #[test]
-fn a_fresh_node_that_drops_forwarded_packets_serves_services() {
-    let s = Stage::new();
-    let programs = ["iptables-nft", "ip6tables-nft"];
-    for program in programs {
-        s.node1.run(&format!("{program} -P FORWARD DROP"));
-    }
-    let _proxy = serving(s.kubelane().flag(s.config("iptables")));
-    s.expect_served_by(&s.near);
-    let external = both(|family| s.web.external_frontends(&s.node1, family)).concat();
-    expect(&s.client, &external, &["near masqueraded"]);
-    expect(&s.node1.second, &s.targets(), &["near masqueraded"]);
-    let direct = both(|family| SocketAddr::new(s.near.ip(family), POD_PORTS[0]));
-    expect(&s.outside, &direct, &["dropped"]);
+fn a_fresh_node_whose_iptables_nft_drops_by_default_serves_as_under_kube_proxy() {
+    serves_behind_a_firewall("nft");
+}
 
-    for program in programs {
+#[test]
+fn a_fresh_node_whose_legacy_iptables_drops_by_default_serves_as_under_kube_proxy() {
+    serves_behind_a_firewall("legacy");
+}
+
+fn serves_behind_a_firewall(back_end: &str) {
+    let (s, local) = (Stage::new(), Service::new("local", 11).load_balancer().external_local());
+    let programs = ["iptables", "ip6tables"].map(|name| format!("{name}-{back_end}"));
+    let load_firewall = || {
+        let rules = "*filter\n:INPUT DROP\n:FORWARD DROP\n-A INPUT -i lo -j ACCEPT\n\
+                     -A INPUT -p ipv6-icmp -j ACCEPT\n\
+                     -A INPUT -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT\nCOMMIT\n";
+        for program in &programs {
+            s.node1.run(&format!("{program} -w -t nat -S"));
+            s.node1.run_with_input(&format!("{program}-restore -w"), rules);
+        }
+    };
+    let checks = both(|family| local.health_check_on(&s.node1, family));
+    let expect_open = || {
+        s.expect_served_by(&s.near);
+        let external = both(|family| s.web.external_frontends(&s.node1, family)).concat();
+        expect(&s.client, &external, &["near masqueraded"]);
+        expect(&s.node1.second, &s.targets(), &["near masqueraded"]);
+        // Hairpin.
+        expect(&s.near, &cluster_ips(&s.web), &["near masqueraded"]);
+        for &to in &checks {
+            eventually("the health check", Some(200), || Some(s.outside.get(to, "/")?.status));
+        }
+    };
+    load_firewall();
+    let proxy = serving(s.kubelane().flag(s.config("iptables")));
+    s.api.serve(&local, [&s.near]);
+    expect_open();
+    let direct = both(|family| SocketAddr::new(s.near.ip(family), POD_PORTS[0]));
+    let probes = both(|family| SocketAddr::new(s.node1.ip(family), 10256));
+    expect(&s.outside, &[direct, probes].concat(), &["dropped"]);
+    assert_eq!(lines_with(&proxy, "drops by default"), [""; 0]);
+    assert_eq!(s.node1.run("nft list tables").contains("ip filter"), back_end == "nft");
+
+    for program in &programs {
         let saved = s.node1.run(&format!("{program}-save"));
         for line in [":FORWARD DROP", "-j KUBE-FORWARD", "-A KUBE-MARK-MASQ"] {
             assert!(saved.contains(line) && !saved.contains("incompatible"), "{line} in {saved}");
         }
-        s.node1.run_with_input(&format!("{program}-restore"), &saved);
+        s.node1.run_with_input(&format!("{program}-restore -w"), &saved);
     }
-    s.expect_served_by(&s.near);
-
     // A firewall's reload takes our chains with it.
-    for program in programs {
-        s.node1.run_with_input(&format!("{program}-restore"), "*filter\n:FORWARD DROP\nCOMMIT\n");
-    }
-    s.expect_served_by(&s.near);
+    load_firewall();
+    expect_open();
+
+    s.api.delete(&local);
+    let port = checks[0].port().to_string();
+    eventually("the opening", false, || saved(&s.node1, back_end).contains(&port));
 }
 
 #[test]
@@ -54,7 +83,7 @@ fn node_ports_answer_on_localhost_and_loopback_stays_closed_to_neighbours() {
 
     // It is our rule that stops it.
     proxy.kill();
-    s.node1.run("nft flush chain ip kubelane filter-input");
+    s.node1.run("nft flush chain ip kubelane guard-input");
     assert_eq!(s.outside.tcp(private).label(), "node1");
 }
 

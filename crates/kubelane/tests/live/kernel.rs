@@ -49,7 +49,7 @@ impl Snapshot {
 
 fn element_facts(set: &str, element: &str) -> Vec<String> {
     match set {
-        "set sticky-clients" | "set translated" => Vec::new(),
+        "set sticky-clients" | "set translated" | "set running" | "set ahead" => Vec::new(),
         "map backends" => {
             let (key, backend) = element.split_once(" : ").unwrap();
             let (frontend, slot) = key.rsplit_once(" . ").unwrap();
@@ -123,7 +123,7 @@ fn a_snapshot_sees_every_difference_but_the_order_of_slots() {
         (fill([near, far]), false),
         (fill([near, near]), true),
         ("add element ip6 kubelane cluster-ips { fd00:96::99 }".into(), true),
-        ("add chain ip kubelane filter-forward { policy drop; }".into(), true),
+        ("add chain ip kubelane guard-forward { policy drop; }".into(), true),
         ("add chain ip kubelane empty".into(), true),
         (format!("add rule ip kubelane {sticky} accept"), true),
     ] {

@@ -12,6 +12,7 @@ mod access;
 mod dry_run;
 mod facts;
 mod firewall;
+mod handover;
 mod kernel;
 mod node;
 mod outages;

@@ -30,6 +30,24 @@ fn it_refuses_to_start_while_ipvs_holds_the_node() {
     s.expect_served_by(&s.near);
 }
 
+#[test]
+fn a_kube_proxy_that_comes_back_is_reported_and_does_not_retire_a_running_proxy() {
+    let s = Stage::new();
+    let proxy = serving(s.kubelane().flag(SHORT_PERIOD));
+    let load = s.load();
+    let kube_proxy = s.proxy(&s.node1, Program::KubeProxy).start();
+    proxy.wait_for_log(&["WARN", "kube-proxy's rules came back"]);
+    kube_proxy.terminate();
+    assert!(proxy.metric(RETURNS) >= 1.0);
+    let is_told = || s.api.events("node1").iter().any(|event| event.contains("rules came back"));
+    eventually("the Event", true, is_told);
+    pass_periods(&proxy, 1, || load.wait_for_more(8));
+    assert!(!s.node1.run("nft list tables").contains("kube-proxy"));
+    load.stop().assert_no_loss();
+}
+
+const RETURNS: &str = "kubelane_kube_proxy_returns_total";
+
 fn there_and_back(mode: &str, back_end: &str) {
     let s = Stage::new();
     let (theirs, ours) = images(&s, mode, back_end);
@@ -47,6 +65,12 @@ fn there_and_back(mode: &str, back_end: &str) {
         held.iter().flatten().for_each(Held::assert_alive);
     };
     let late = Service::new("late", 11).exposed();
+    let (gone, guarded) = (Service::new("gone", 12).exposed(), Service::new("guarded", 13));
+    let admitting = |host: &Host| {
+        let ranges = both(|family| host.ips.net(family, 0));
+        guarded.clone().load_balancer().source_ranges(ranges)
+    };
+    let newcomer = s.outsider("newcomer", &s.node1);
 
     let kube_proxy = theirs.start();
     kube_proxy.settle();
@@ -57,9 +81,12 @@ fn there_and_back(mode: &str, back_end: &str) {
 
     let kubelane = serving(ours.clone());
     assert!(!has_kube_proxys_services(), "{}", rules());
+    assert!(!saved(&s.node1, back_end).contains("INVALID"));
     go_on(&loads, &held);
     s.shift(&s.near, &s.far);
     s.api.serve(&late, [&s.far]);
+    s.api.serve(&gone, [&s.far]);
+    s.api.serve(&admitting(&s.outside), [&s.far]);
     kubelane.settle();
     s.expect_served_by(&s.far);
     expect(&s.outside, &frontends(&late, &s.node1), &["far masqueraded"]);
@@ -75,9 +102,26 @@ fn there_and_back(mode: &str, back_end: &str) {
     // Our tables are still there, and would send these to `far`.
     s.shift(&s.far, &s.near);
     s.api.serve(&late, [&s.near]);
+    s.api.delete(&gone);
+    s.api.apply(&admitting(&newcomer));
     kube_proxy.settle();
     s.expect_served_by(&s.near);
     expect(&s.outside, &frontends(&late, &s.node1), &["near masqueraded"]);
+    expect(&s.client, &[external_ips(&gone), balancer_ips(&gone)].concat(), &[GATEWAY]);
+    expect(&s.outside, &both(|family| gone.node_port_on(&s.node1, family)), &["refused"]);
+    expect(&s.outside, &balancer_ips(&guarded), &["dropped"]);
+    expect(&newcomer, &balancer_ips(&guarded), &["far masqueraded"]);
+
+    // Forward again, onto the retired tables.
+    let loads = traffic();
+    kube_proxy.terminate();
+    let kubelane = serving(ours.clone());
+    go_on(&loads, &held);
+    assert_eq!(kubelane.metric(RETURNS), 0.0);
+    kubelane.terminate();
+    let kube_proxy = theirs.start();
+    kube_proxy.settle();
+    loads.map(Load::stop).iter().for_each(Tally::assert_no_loss);
 
     let loads = traffic();
     kube_proxy.paused(|| {

@@ -96,6 +96,14 @@ fn the_mark_is_cleared_before_a_tunnel_and_other_bits_are_kept() {
     }
     s.serve(&web, [&s.far]);
     add_rule(&s.node1, "plugin", "prerouting priority -150", "th dport 80 meta mark set 0x10001");
+    // After a reboot the network plugin starts later than the proxy, and so runs first at a tie.
+    if !program().skips("whose nftables mode ties with a network plugin's masquerading") {
+        let chain =
+            "chain out { type nat hook postrouting priority 100; oifname tunnel masquerade; }";
+        for table in Family::BOTH.map(Family::nft) {
+            s.node1.run_with_input("nft -f -", &format!("table {table} overlay {{ {chain}; }}"));
+        }
+    }
     let count = |name, matches| Counter::new(&s.node1, name, "postrouting priority 200", matches);
     let kept = count("kept", "udp dport 4789 meta mark 0x10001");
     let twice = count("twice", "udp dport 4789 ct status snat");

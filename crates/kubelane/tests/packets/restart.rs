@@ -96,34 +96,3 @@ fn a_restart_with_other_settings_takes_effect_and_loses_nothing() {
         tally.assert_no_loss();
     }
 }
-
-#[test]
-fn an_upgrade_loses_no_connection_or_affinity_and_going_back_no_connection() {
-    let Some(earlier) = std::env::var_os("KUBELANE_EARLIER") else {
-        return say_skipped("KUBELANE_EARLIER names no earlier release's binary");
-    };
-    let (s, web) = (Scene::start(), Service::new("web", 10).exposed());
-    let (crowd, sticky) = (Crowd::new(&s), Service::new("sticky", 11).exposed().affinity(600));
-    s.api.serve(&sticky, [&s.near, &s.far]);
-    s.serve(&web, [&s.near, &s.far]);
-    let targets = flows(&[s.frontends(&web), s.frontends(&sticky)].concat());
-    let loads = s.origins().map(|from| Load::start(from, targets.clone()));
-    let choices = || both(|family| crowd.ask(Tcp, sticky.cluster_ip(family)));
-    let take_over = |launch: Launch| {
-        let proxy = launch.start();
-        proxy.settle();
-        loads.iter().for_each(|load| load.wait_for_more(32));
-        proxy
-    };
-
-    s.proxy.terminate();
-    let proxy = take_over(s.proxy(&s.node1, Program::Kubelane(earlier.into())));
-    let before = choices();
-    let explained = launch(&s, &s.node1).explain(&["default/sticky", "--live"]);
-    let told = String::from_utf8_lossy(&explained.stdout);
-    assert!(told.contains("the kernel holds exactly this"), "{explained:?}");
-    proxy.terminate();
-    let _proxy = take_over(launch(&s, &s.node1));
-    assert_eq!(choices(), before);
-    loads.map(Load::stop).iter().for_each(Tally::assert_no_loss);
-}

@@ -8,12 +8,12 @@ use kubelane_netlink::Error as NetlinkError;
 use super::{
     Error, legacy,
     nft::{self, Ruleset},
-    rule::{KUBE_FORWARD, Rule, Verdict},
+    rule::{KUBE_FORWARD, KUBE_NODEPORTS, Rule, Verdict},
 };
 
 /// One line for each chain that drops Service traffic by default, with the cure.
 ///
-/// `static_chains` says whether [`super::ensure_static_chains`] is in use. Only the chains at the
+/// `static_chains` says whether [`super::StaticChains`] are created. Only the chains at the
 /// hooks are read, so an accept in a chain that they jump to is not seen.
 pub fn firewall_warnings(families: &[Family], static_chains: bool) -> Vec<String> {
     let own = families.iter().flat_map(|&family| [in_nftables(Some(family)), in_legacy(family)]);
@@ -70,19 +70,19 @@ fn judge(gate: &Gate, static_chains: bool) -> Option<String> {
             });
         }
     };
+    if static_chains {
+        return None;
+    }
     let program = if family == Family::V4 { "iptables" } else { "ip6tables" };
     let program = format!("{program}-{}", if legacy { "legacy" } else { "nft" });
     if !gate.forwards {
-        return static_chains.then(|| {
+        return reachable.any(|rule| rule.jumps_to(KUBE_NODEPORTS)).then(|| {
             format!(
-                "{program} chain INPUT drops by default, and Kubelane does not open health check \
-                 node ports in it as kube-proxy did. Unless it has already, let that firewall \
+                "{program} chain INPUT drops by default, which will close health check node ports \
+                 once a reboot has removed KUBE-NODEPORTS. Use iptables mode, or let that firewall \
                  accept the node port range: `{program} -I INPUT -p tcp --dport 30000:32767 -j ACCEPT`"
             )
         });
-    }
-    if static_chains && !legacy {
-        return None;
     }
     let when = match reachable.any(|rule| rule.jumps_to(KUBE_FORWARD)) {
         true => "will cut forwarded Service traffic once a reboot has removed KUBE-FORWARD,",

@@ -1,5 +1,6 @@
 //! Legacy iptables, where a table is read and replaced whole.
 
+mod edit;
 mod sockopt;
 mod table;
 
@@ -15,28 +16,17 @@ use std::{
 
 use kubelane_model::Family;
 
-use self::table::Table;
-use super::{Error, Removed, Tally};
+use self::{edit::Edit, table::Table};
+use super::{
+    Error, Removed,
+    rule::Verdict,
+    static_chains::{Repair, wanted::Wanted},
+};
 
 /// Removes kube-proxy's Service rules, each table in one step.
 pub fn remove(family: Family, removed: &mut Removed) -> Result<(), Error> {
     for name in TABLES {
-        // The lock stalls others, so it is taken only when there is something to write.
-        if pending(family, name)?.is_none() {
-            continue;
-        }
-        let _lock = lock()?;
-        let tally = retry(family, "rewrite", name, || {
-            let table = fetch(family, name)?;
-            let Some(edit) = table.without_kube_proxy(name) else { return Ok(None) };
-            let counters = sockopt::replace(family, name, &edit.image, table.len())?;
-            let kept: Vec<_> = edit.origins.iter().map(|&origin| counters[origin]).collect();
-            // The rules are in: lost counts are no reason to report that they are not.
-            if let Err(error) = sockopt::add_counters(family, name, &kept) {
-                tracing::warn!(%error, %family, table = name, "legacy iptables counters were reset");
-            }
-            Ok(Some(edit.tally))
-        })?;
+        let tally = rewrite(family, name, |table| table.without_kube_proxy(name))?;
         removed.iptables_legacy.add(tally.unwrap_or_default());
     }
     Ok(())
@@ -45,29 +35,108 @@ pub fn remove(family: Family, removed: &mut Removed) -> Result<(), Error> {
 /// Counts what [`remove`] would remove.
 pub fn preview(family: Family, removed: &mut Removed) -> Result<(), Error> {
     for name in TABLES {
-        removed.iptables_legacy.add(pending(family, name)?.unwrap_or_default());
+        let edit = read(family, name)?.and_then(|table| table.without_kube_proxy(name));
+        removed.iptables_legacy.add(edit.map(|(_, tally)| tally).unwrap_or_default());
     }
     Ok(())
 }
 
+/// Puts the static chains right in the tables that are there, each table in one step.
+pub fn repair(family: Family, wanted: &[Wanted], create: bool) -> Result<Vec<Repair<'_>>, Error> {
+    let mut done = Vec::new();
+    for chains in wanted.chunk_by(|a, b| a.table == b.table) {
+        let repairs = rewrite(family, chains[0].table, |table| {
+            let repairs = plan(table, chains, create);
+            (!repairs.is_empty()).then(|| (table.repaired(&repairs), repairs))
+        })?;
+        done.extend(repairs.into_iter().flatten());
+    }
+    Ok(done)
+}
+
+/// What [`repair`] would do.
+pub fn survey(family: Family, wanted: &[Wanted], create: bool) -> Result<Vec<Repair<'_>>, Error> {
+    let mut due = Vec::new();
+    for chains in wanted.chunk_by(|a, b| a.table == b.table) {
+        due.extend(read(family, chains[0].table)?.iter().flat_map(|t| plan(t, chains, create)));
+    }
+    Ok(due)
+}
+
+/// Whether the host keeps any rule here. Empty tables prove nothing, since a listing makes them.
+pub fn is_in_use(families: &[Family]) -> Result<bool, Error> {
+    Ok(outlines(families)?.iter().any(|outline| outline.is_in_use))
+}
+
+/// What can be known of a table without reading its rules.
+#[derive(PartialEq)]
+pub struct Outline {
+    size: u32,
+    is_in_use: bool,
+}
+
+/// One for each table that is there.
+pub fn outlines(families: &[Family]) -> Result<Vec<Outline>, Error> {
+    let mut outlines = Vec::new();
+    for &family in families {
+        for name in loaded(family)? {
+            outlines.push(retry(family, "read", name, || {
+                let (extra, size) = sockopt::measure(family, name)?;
+                Ok(Outline { size, is_in_use: extra > 0 || drops(&fetch(family, name)?) })
+            })?);
+        }
+    }
+    Ok(outlines)
+}
+
 /// Reads a table, if it is there.
 pub fn read(family: Family, name: &str) -> Result<Option<Table>, Error> {
-    // Asking the kernel for a table would load its module and create it.
+    let is_there = loaded(family)?.contains(&name);
+    is_there.then(|| retry(family, "read", name, || fetch(family, name))).transpose()
+}
+
+fn plan<'a>(table: &Table, chains: &'a [Wanted], create: bool) -> Vec<Repair<'a>> {
+    chains.iter().filter_map(|chain| Repair::plan(chain, table.find(chain.name), create)).collect()
+}
+
+fn drops(table: &Table) -> bool {
+    let mut rules = (0..table::HOOKS).flat_map(|hook| table.built_in_rules(hook));
+    rules.any(|rule| rule.verdict == Verdict::Refuse)
+}
+
+/// Asking the kernel for any other table would load its module and create it.
+fn loaded(family: Family) -> Result<Vec<&'static str>, Error> {
     let prefix = if family == Family::V4 { "ip" } else { "ip6" };
     let path = format!("/proc/thread-self/net/{prefix}_tables_names");
     match fs::read_to_string(&path) {
-        Ok(names) if names.lines().any(|line| line == name) => {
-            retry(family, "read", name, || fetch(family, name)).map(Some)
-        }
-        Err(source) if source.kind() != io::ErrorKind::NotFound => {
-            Err(Error::Io { action: format!("read {path}"), source })
-        }
-        _ => Ok(None),
+        Ok(names) => Ok(TABLES.into_iter().filter(|t| names.lines().any(|n| n == *t)).collect()),
+        Err(source) if source.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(source) => Err(Error::Io { action: format!("read {path}"), source }),
     }
 }
 
-fn pending(family: Family, name: &str) -> Result<Option<Tally>, Error> {
-    Ok(read(family, name)?.and_then(|table| table.without_kube_proxy(name)).map(|edit| edit.tally))
+/// Replaces a table with what `edit` makes of it, if anything, and keeps its counters.
+fn rewrite<T>(
+    family: Family,
+    name: &str,
+    edit: impl Fn(&Table) -> Option<(Edit, T)>,
+) -> Result<Option<T>, Error> {
+    // The lock stalls others, so it is taken only when there is something to write.
+    if read(family, name)?.as_ref().and_then(&edit).is_none() {
+        return Ok(None);
+    }
+    let _lock = lock()?;
+    retry(family, "rewrite", name, || {
+        let table = fetch(family, name)?;
+        let Some((Edit { image, origins }, outcome)) = edit(&table) else { return Ok(None) };
+        let counters = sockopt::replace(family, name, &image, table.len())?;
+        let kept = origins.iter().map(|origin| origin.map(|at| counters[at]).unwrap_or_default());
+        // The rules are in: lost counts are no reason to report that they are not.
+        if let Err(error) = sockopt::add_counters(family, name, &Vec::from_iter(kept)) {
+            tracing::warn!(%error, %family, table = name, "legacy iptables counters were reset");
+        }
+        Ok(Some(outcome))
+    })
 }
 
 fn fetch(family: Family, name: &str) -> io::Result<Table> {

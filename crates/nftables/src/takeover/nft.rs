@@ -138,7 +138,7 @@ impl Ruleset {
         Ok(Self { socket: Socket::open(Bus::Netfilter)?, family: family as u8 })
     }
 
-    fn generation(&mut self) -> Result<u32, NetlinkError> {
+    pub fn generation(&mut self) -> Result<u32, NetlinkError> {
         let request = self.request(libc::NFT_MSG_GETGEN, 0, &[]);
         let id = self.get(&request, |reply| reply.attributes(HEADER).get(GENERATION_ID)?.be32())?;
         id.ok_or(NetlinkError::Unfinished)
@@ -190,7 +190,7 @@ fn decode_rule(reply: Message) -> Option<(u64, Rule)> {
     if let Some([0, _, comment @ ..]) = attributes.get(RULE_USERDATA).map(|data| data.value) {
         rule.note_comment(comment);
     }
-    let (mut reads_status, mut reads_mark) = (false, false);
+    let (mut reads_status, mut reads_mark, mut reads_port) = (false, false, false);
     for expression in inside(&attributes, RULE_EXPRESSIONS).map(Attribute::nested) {
         let data = inside(&expression, EXPRESSION_DATA);
         let bytes = |kind| data.get(kind).map_or(&[][..], |attribute| attribute.value);
@@ -198,8 +198,7 @@ fn decode_rule(reply: Message) -> Option<(u64, Rule)> {
             "counter" | "log" => {}
             "immediate" => rule.verdict = decode_verdict(&data),
             "reject" => rule.verdict = Verdict::Refuse,
-            "target" if until_nul(bytes(XT_NAME)) == b"REJECT" => rule.verdict = Verdict::Refuse,
-            "target" if until_nul(bytes(XT_NAME)) == b"MARK" => rule.note_mark(bytes(XT_INFO)),
+            "target" => rule.note_target(until_nul(bytes(XT_NAME)), bytes(XT_INFO)),
             "match" => {
                 let revision = number(&data, XT_REVISION).unwrap_or(0) as u32;
                 rule.note_match(until_nul(bytes(XT_NAME)), revision, bytes(XT_INFO));
@@ -218,6 +217,12 @@ fn decode_rule(reply: Message) -> Option<(u64, Rule)> {
                     let bits = flipped.or(inside(&data, BITWISE_MASK).get(DATA_VALUE));
                     rule.note_mark(bits.map_or(&[], |bits| bits.value));
                 }
+                if reads_port && name == "cmp" {
+                    let value = inside(&data, CMP_DATA).get(DATA_VALUE);
+                    rule.port = value.and_then(|v| v.value.try_into().ok()).map(u16::from_be_bytes);
+                }
+                let place = [PAYLOAD_BASE, PAYLOAD_OFFSET].map(|kind| number(&data, kind));
+                reads_port = name == "payload" && place == DESTINATION_PORT.map(Some);
                 reads_mark = name == "meta" && number(&data, META_KEY) == Some(libc::NFT_META_MARK);
                 reads_status = name == "ct" && number(&data, CT_KEY) == Some(libc::NFT_CT_STATUS);
             }
@@ -242,6 +247,7 @@ fn number(attributes: &Attributes, kind: u16) -> Option<i32> {
 
 /// With the growing pauses between them, five seconds.
 const ATTEMPTS: u64 = 100;
+const DESTINATION_PORT: [i32; 2] = [libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2];
 const STATUS_DNAT: u32 = 1 << 5;
 
 // Further attribute numbers of linux/netfilter/nf_tables.h and nf_tables_compat.h.
@@ -256,6 +262,9 @@ pub const IMMEDIATE_REGISTER: u16 = 1;
 pub const IMMEDIATE_DATA: u16 = 2;
 const BITWISE_MASK: u16 = 4;
 const BITWISE_XOR: u16 = 5;
+const CMP_DATA: u16 = 3;
+const PAYLOAD_BASE: u16 = 2;
+const PAYLOAD_OFFSET: u16 = 3;
 const META_KEY: u16 = 2;
 const CT_KEY: u16 = 2;
 pub const XT_NAME: u16 = 1;

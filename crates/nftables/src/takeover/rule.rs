@@ -10,6 +10,8 @@ pub struct Rule {
     pub matches_dnat: bool,
     /// The packet mark that it tests or sets.
     pub mark: Option<u32>,
+    /// The one destination port that it tests.
+    pub port: Option<u16>,
     comment_is_kubernetes: bool,
 }
 
@@ -33,11 +35,23 @@ impl Rule {
         if name == b"mark" {
             self.note_mark(data);
         }
+        let word = |at| data.get(at..)?.first_chunk().copied().map(u16::from_ne_bytes);
+        if name == b"tcp" {
+            self.port = word(4).filter(|first| word(6) == Some(*first));
+        }
         if name == b"conntrack" && revision >= 2 {
-            let word = |at| data.get(at..)?.first_chunk().copied().map(u16::from_ne_bytes);
             let has = |at, bit| word(at).is_some_and(|word| word & bit != 0);
             self.matches_dnat |= has(conntrack::STATES, conntrack::DNAT)
                 && !has(conntrack::INVERTED, conntrack::BY_STATE);
+        }
+    }
+
+    /// Takes in an xtables target.
+    pub fn note_target(&mut self, name: &[u8], data: &[u8]) {
+        match name {
+            b"REJECT" => self.verdict = Verdict::Refuse,
+            b"MARK" => self.note_mark(data),
+            _ => {}
         }
     }
 
@@ -87,6 +101,7 @@ pub fn until_nul(bytes: &[u8]) -> &[u8] {
     bytes.split(|byte| *byte == 0).next().unwrap_or_default()
 }
 
+pub const KUBE_NODEPORTS: &str = "KUBE-NODEPORTS";
 pub const KUBE_FORWARD: &str = "KUBE-FORWARD";
 
 /// Offsets and bits of `struct xt_conntrack_mtinfo3`.

@@ -6,13 +6,16 @@ use kubelane_netlink::{Attribute, Attributes, Writer};
 
 use super::{
     DATA_VERDICT, EXPRESSION_DATA, EXPRESSION_NAME, Fields, LIST_ELEMENT, VERDICT_CHAIN,
-    address_bytes, family_number, inside, read_text, set::Set, value, verdict,
+    address_bytes, family_number, inside, read_text,
+    set::{Names, Set},
+    value, verdict,
 };
 
 /// Loads gather in the registers, side by side, until a test or an action uses them up.
 #[derive(Clone, Debug)]
 pub struct Rule {
     family: Family,
+    names: Names,
     expressions: Writer,
     /// In words of four bytes.
     loaded: usize,
@@ -53,7 +56,13 @@ pub enum Load {
 
 impl Rule {
     pub fn new(family: Family) -> Self {
-        Self { family, expressions: Writer::new(), loaded: 0, last_load_bytes: 0 }
+        let names = Names::Usual;
+        Self { family, names, expressions: Writer::new(), loaded: 0, last_load_bytes: 0 }
+    }
+
+    /// For the sets that it looks in from here on.
+    pub fn naming(self, names: Names) -> Self {
+        Self { names, ..self }
     }
 
     pub fn as_bytes(&self) -> &[u8] {
@@ -136,16 +145,24 @@ impl Rule {
     }
 
     pub fn found_in(self, set: Set, expected: bool) -> Self {
+        let name = self.names.of(set);
         self.using("lookup", |lookup| {
-            lookup.string(1, set.name()).be32(2, FIRST).be32(LOOKUP_FLAGS, u32::from(!expected));
+            lookup.string(1, name).be32(2, FIRST).be32(LOOKUP_FLAGS, u32::from(!expected));
         })
     }
 
-    /// Adds the key to a set, or restarts its timeout. Stops the rule if the set is full.
+    /// Adds the key to a set, or restarts its timeout; 0 is none. Stops the rule if the set is full.
     pub fn remember(self, set: Set, seconds: u32) -> Self {
         self.using("dynset", |dynset| {
             dynset.string(1, set.name()).be32(3, libc::NFT_DYNSET_OP_UPDATE as u32).be32(4, FIRST);
             dynset.be64(DYNSET_TIMEOUT, u64::from(seconds) * 1000);
+        })
+    }
+
+    /// Takes the key out of a set.
+    pub fn forget(self, set: Set) -> Self {
+        self.using("dynset", |dynset| {
+            dynset.string(1, set.name()).be32(3, DYNSET_DELETE).be32(4, FIRST);
         })
     }
 
@@ -236,7 +253,8 @@ impl Rule {
     }
 
     fn look_up(self, map: Set, into: u32) -> Self {
-        self.using("lookup", |lookup| _ = lookup.string(1, map.name()).be32(2, FIRST).be32(3, into))
+        let name = self.names.of(map);
+        self.using("lookup", |lookup| _ = lookup.string(1, name).be32(2, FIRST).be32(3, into))
     }
 
     /// The registers hold an address and a port.
@@ -279,10 +297,15 @@ impl PartialEq for Rule {
 }
 
 /// The data of each expression of one kind in a rule that the kernel gave.
-pub fn expressions<'a>(rule: &'a [u8], name: &'a str) -> impl Iterator<Item = Attributes<'a>> {
+fn expressions<'a>(rule: &'a [u8], name: &'a str) -> impl Iterator<Item = Attributes<'a>> {
     let all = Attributes::new(rule).map(Attribute::nested);
     all.filter(move |expression| read_text(expression, EXPRESSION_NAME) == Some(name))
         .map(|expression| inside(&expression, EXPRESSION_DATA))
+}
+
+/// Whether a rule of the kernel's looks something up in the set of this name.
+pub fn looks_in(rule: &[u8], set: &str) -> bool {
+    expressions(rule, "lookup").any(|lookup| read_text(&lookup, 1) == Some(set))
 }
 
 /// The chain that a rule of the kernel's ends by going to.
@@ -307,6 +330,7 @@ const fn register(word: usize) -> u32 {
 const VERDICT: u32 = 0;
 const FIRST: u32 = register(0);
 const FULLY_RANDOM: u32 = 0x10;
+const DYNSET_DELETE: u32 = 2;
 const FIB_ADDRESS_TYPE: u32 = 3;
 
 // Each expression numbers its attributes from 1, in the order of linux/netfilter/nf_tables.h.
@@ -315,7 +339,7 @@ const CT_DIRECTION: u16 = 3;
 const LOOKUP_FLAGS: u16 = 5;
 const NUMGEN_MODULUS: u16 = 2;
 const NUMGEN_TYPE: u16 = 3;
-pub const NUMGEN_OFFSET: u16 = 4;
+const NUMGEN_OFFSET: u16 = 4;
 const CMP_DATA: u16 = 3;
-pub const DYNSET_TIMEOUT: u16 = 6;
-pub const IMMEDIATE_DATA: u16 = 2;
+const DYNSET_TIMEOUT: u16 = 6;
+const IMMEDIATE_DATA: u16 = 2;

@@ -46,10 +46,33 @@ pub enum Set {
     Clients,
     /// Address and port of backends that TCP was sent to, filled by packets.
     Translated,
+    /// A flag of [`crate::layout::retirement`], as are the next two.
+    Running,
+    Ahead,
+    Retired,
+}
+
+/// By which names rules and messages call the sets.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Names {
+    Usual,
+    /// Those of [`Set::SPARED`] give way to their stand-ins during a [conversion](crate::convert).
+    Spare,
+}
+
+impl Names {
+    pub fn of(self, set: Set) -> &'static str {
+        match (self, set) {
+            (Self::Spare, Set::Backends) => "backends-spare",
+            (Self::Spare, Set::Sizes) => "sizes-spare",
+            (Self::Spare, Set::Twins) => "twins-spare",
+            _ => set.name(),
+        }
+    }
 }
 
 impl Set {
-    pub const ALL: [Self; 23] = [
+    pub const ALL: [Self; 26] = [
         Self::Backends,
         Self::Sizes,
         Self::StickyBackends,
@@ -73,7 +96,14 @@ impl Set {
         Self::Twins,
         Self::Clients,
         Self::Translated,
+        Self::Running,
+        Self::Ahead,
+        Self::Retired,
     ];
+
+    /// Those that have another key type in format 2.
+    pub const SPARED: [Self; 3] = [Self::Backends, Self::Sizes, Self::Twins];
+    pub const FLAGS: [Self; 3] = [Self::Running, Self::Ahead, Self::Retired];
 
     pub const PLAIN: [Self; 7] = [
         Self::Plain1,
@@ -121,6 +151,9 @@ impl Set {
             Self::Twins => "twins",
             Self::Clients => "sticky-clients",
             Self::Translated => "translated",
+            Self::Running => "running",
+            Self::Ahead => "ahead",
+            Self::Retired => "retired",
         }
     }
 
@@ -132,19 +165,20 @@ impl Set {
             Self::Backends | Self::StickyBackends | Self::StickyIds => MAP,
             Self::Sticky | Self::StickyOutside => MAP,
             Self::Allowed => INTERVAL,
-            Self::Clients | Self::Translated => TIMEOUT | UPDATED_BY_PACKETS,
+            _ if self.capacity().is_some() => TIMEOUT | UPDATED_BY_PACKETS,
             _ => 0,
         };
-        Shape { flags, key_bytes: bytes(self.key()), data_bytes: bytes(self.data()) }
+        let key_type = type_number(self.key(), family);
+        Shape { flags, key_type, key_bytes: bytes(self.key()), data_bytes: bytes(self.data()) }
     }
 
     /// Writes the attributes of the message that creates it.
-    pub fn declare(self, family: Family, message: &mut Writer) {
-        let Shape { flags, key_bytes, data_bytes } = self.shape(family);
+    pub fn declare(self, family: Family, names: Names, message: &mut Writer) {
+        let Shape { flags, key_type, key_bytes, data_bytes } = self.shape(family);
         let ranged = flags & INTERVAL != 0;
-        message.string(SET_NAME, self.name()).be32(ID, self as u32 + 1);
+        message.string(SET_NAME, names.of(self)).be32(ID, self as u32 + 1);
         message.be32(FLAGS, if ranged { flags | CONCATENATED } else { flags });
-        message.be32(KEY_TYPE, type_number(self.key(), family)).be32(KEY_LENGTH, key_bytes);
+        message.be32(KEY_TYPE, key_type).be32(KEY_LENGTH, key_bytes);
         if data_bytes > 0 {
             message.be32(DATA_TYPE, type_number(self.data(), family)).be32(DATA_LENGTH, data_bytes);
         } else if flags & MAP != 0 {
@@ -165,7 +199,7 @@ impl Set {
             message.nested(DESCRIPTION, |description| _ = description.nested(FIELDS, lengths));
         }
         // `nft` has no name for the type of a bare number, and lists such a set by `typeof`.
-        if self.key().iter().any(|field| field.type_number(family) == INTEGER_TYPE) {
+        if self.key().iter().any(|field| matches!(field, Field::Number | Field::Byte)) {
             let mut notes = note(KEY_TYPEOF, &describe(self.key(), family));
             if data_bytes > 0 {
                 notes.extend(note(DATA_TYPEOF, &describe(self.data(), family)));
@@ -178,7 +212,12 @@ impl Set {
     }
 
     pub fn capacity(self) -> Option<u32> {
-        matches!(self, Self::Clients | Self::Translated).then_some(1 << 20)
+        match self {
+            Self::Clients | Self::Translated => Some(1 << 20),
+            // Expired and deleted elements count until they are collected.
+            Self::Running | Self::Ahead | Self::Retired => Some(256),
+            _ => None,
+        }
     }
 
     fn key(self) -> &'static [Field] {
@@ -187,7 +226,7 @@ impl Set {
             Self::Backends | Self::Sizes => &[Destination, Protocol, Port, Number],
             Self::StickyBackends | Self::StickyIds => &[Destination, Protocol, Port, Priority],
             Self::Allowed => &[Destination, Protocol, Port, Source],
-            Self::ClusterIps => &[Destination],
+            Self::ClusterIps | Self::Running | Self::Ahead | Self::Retired => &[Destination],
             Self::Twins => &[Byte, Byte],
             Self::Clients => &[Source, Priority],
             Self::Translated => BACKEND,
@@ -205,10 +244,11 @@ impl Set {
     }
 }
 
-/// What must agree for a set in the kernel to serve as ours.
+/// How a set is declared.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shape {
     flags: u32,
+    key_type: u32,
     key_bytes: u32,
     /// 0 for verdicts.
     data_bytes: u32,
@@ -218,7 +258,13 @@ impl Shape {
     pub fn read(set: &Attributes) -> Self {
         let number = |kind| read_number(set, kind).unwrap_or(0);
         let data_bytes = if number(DATA_TYPE) == VERDICT_TYPE { 0 } else { number(DATA_LENGTH) };
-        Self { flags: number(FLAGS) & !CONCATENATED, key_bytes: number(KEY_LENGTH), data_bytes }
+        let (key_type, key_bytes) = (number(KEY_TYPE), number(KEY_LENGTH));
+        Self { flags: number(FLAGS) & !CONCATENATED, key_type, key_bytes, data_bytes }
+    }
+
+    /// Whether the same rules and elements fit both. The key's type matters only to `nft`.
+    pub fn serves_as(self, other: Self) -> bool {
+        Self { key_type: other.key_type, ..self } == other
     }
 
     /// Whether it is part of a rule, and goes with that rule.
@@ -249,14 +295,17 @@ impl Field {
     }
 
     /// The number that `nft` gives the type. The kernel only stores it.
+    ///
+    /// Numbers and bytes borrow a type of their size. Up to 1.0.2 `nft` cannot read their `typeof`
+    /// and falls back on this, and with its sizeless `integer` it would abort in every listing.
     fn type_number(self, family: Family) -> u32 {
         match (self, family) {
             (Self::Source | Self::Destination, Family::V4) => 7,
             (Self::Source | Self::Destination, Family::V6) => 8,
-            (Self::Protocol, _) => 12,
+            (Self::Protocol | Self::Byte, _) => 12,
             (Self::Port, _) => 13,
             (Self::Priority, _) => 23,
-            (Self::Number | Self::Byte, _) => INTEGER_TYPE,
+            (Self::Number, _) => 19,
         }
     }
 
@@ -321,7 +370,6 @@ const FIELDS: u16 = 2;
 const FIELD_LENGTH: u16 = 1;
 
 const VERDICT_TYPE: u32 = 0xffff_ff00;
-const INTEGER_TYPE: u32 = 4;
 const CONCATENATION: u32 = 13;
 const HOST_ORDER: u32 = 1;
 const DATA_BYTE_ORDER: u8 = 1;

@@ -8,4 +8,3 @@ mod lab;
 mod node;
 mod repair;
 mod traffic;
-mod upgrade;

@@ -36,7 +36,7 @@ fn edits_of_chains_and_rules_are_undone() {
         "insert rule OURS sticky/address-outside-4 drop",
         "add chain OURS sticky/theirs",
         "add chain OURS sticky/address-main-8/61s",
-        "add chain OURS filter-forward { policy drop ; }",
+        "add chain OURS guard-forward { policy drop ; }",
         "add table OURS { flags dormant ; }",
         "delete table OURS ; add table OURS { flags dormant ; }",
         "add chain OURS theirs { type filter hook input priority 0 ; policy drop ; }",

@@ -39,18 +39,19 @@ fn kube_forward_is_enough_only_where_we_keep_it() {
         node.restore(program, LASTING_RULES);
         let unkept = warnings(&node, false);
         assert!(matches!(&unkept[..], [w] if w.contains("once a reboot")), "{unkept:?}");
-        let expected = if program.ends_with("legacy") { unkept } else { Vec::new() };
-        assert_eq!(warnings(&node, true), expected);
+        assert_eq!(warnings(&node, true), [""; 0]);
     }
 }
 
 #[test]
-fn a_closed_input_chain_matters_where_kube_proxy_used_to_open_it() {
+fn a_closed_input_chain_matters_where_kube_proxy_opened_it_and_we_do_not() {
     for (program, _) in PROGRAMS {
         let node = Node::new();
         node.run(&format!("{program} -w -P INPUT DROP"));
         assert_eq!(warnings(&node, false), [""; 0]);
-        let found = warnings(&node, true);
+        node.restore(program, &LASTING_RULES.replace("FORWARD DROP", "FORWARD ACCEPT"));
+        assert_eq!(warnings(&node, true), [""; 0]);
+        let found = warnings(&node, false);
         assert!(matches!(&found[..], [w] if w.contains("health check")), "{found:?}");
     }
 }

@@ -24,9 +24,7 @@ pub fn check(services: &[ServiceRoutes]) -> Result<Vec<Held>, RunError> {
     let mut tables = Vec::new();
     for &family in plane.families() {
         if services.iter().any(|service| uses(service, family)) {
-            let theirs = takeover::preview_removal(&[family])?;
-            let shadowed =
-                theirs.tables.len() + theirs.iptables_nft.jumps + theirs.iptables_legacy.jumps > 0;
+            let shadowed = takeover::preview_removal(&[family])?.was_in_force();
             tables.push(Table::new(family, &plane.compare(family, services)?, &owners, shadowed));
         }
     }
@@ -53,6 +51,9 @@ impl Table {
             Standing::Absent => Some("is not here".into()),
             Standing::Unfit => Some("has a set of another type, or a chain at another hook".into()),
             Standing::Flagged => Some("is dormant, or owned by another program".into()),
+            Standing::InForce if preview.retired => {
+                Some("has retired, since kube-proxy served this node again".into())
+            }
             Standing::InForce => (!lacking.is_empty()).then(|| format!("lacks {}", list(&lacking))),
         };
         let mut changes = HashMap::<_, Vec<_>>::new();

@@ -72,6 +72,12 @@ pub fn table(family: Family, preview: &Preview) -> Vec<Change> {
         }
         Standing::InForce => {}
     }
+    if preview.to_convert {
+        changes.push(about(Update, "table").detail("converted to format 3 while it serves"));
+    }
+    if preview.retired {
+        changes.push(about(Update, "table").detail("put back in force, having retired"));
+    }
     let chains = preview.chains_lacking.iter().map(|name| format!("chain {name}"));
     let sets = preview.sets_lacking.iter().map(|name| format!("set {name}"));
     let mut rules = about(Update, "rules").adding(chains.chain(sets)).removing(&preview.unused);
@@ -127,9 +133,10 @@ pub fn flows(frontend: Frontend, count: u64, owners: &Owners) -> Change {
     change.detail(format!("{count} that no serving backend answers"))
 }
 
-pub fn static_chain(family: Family, chain: &StaticChain) -> Change {
+pub fn static_chain(chain: &StaticChain) -> Change {
     let action = if chain.is_new { Create } else { Update };
-    Change::new(action, "iptables chain", chain.name).detail(format!("{family}, in iptables-nft"))
+    let place = format!("{}, in {}", chain.family, chain.back_end);
+    Change::new(action, "iptables chain", chain.name).detail(place)
 }
 
 /// `loss` says what kube-proxy's iptables mode serves, and the new settings do not.

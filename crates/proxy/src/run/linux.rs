@@ -1,5 +1,8 @@
 //! The proxy on nftables.
 
+mod firewall;
+mod handover;
+mod pulse;
 mod rehearsal;
 mod settings;
 mod upkeep;
@@ -18,6 +21,9 @@ use crate::{
     config::Config,
     host::{self, Host},
 };
+use firewall::Firewall;
+pub use handover::{Tenure, is_serving};
+use pulse::Pulse;
 pub use rehearsal::preview;
 use upkeep::Node;
 use writer::Writer;
@@ -32,42 +38,58 @@ pub fn cleanup(_config: &Config) -> Result<(), RunError> {
     Ok(())
 }
 
-/// A node that can take our rules.
+/// A node that can take our rules. Dropping it tells them that the proxy has stopped.
 pub struct Platform {
-    plane: DataPlane,
+    plane: Arc<DataPlane>,
+    pulse: Arc<Pulse>,
     drop_invalid: bool,
 }
 
 impl Platform {
     pub fn open(config: &Config) -> Result<Self, RunError> {
-        let plane = DataPlane::open()?;
+        let (plane, pulse) = (Arc::new(DataPlane::open()?), Arc::new(Pulse::open()?));
         takeover::refuse_ipvs()?;
-        Ok(Self { plane, drop_invalid: prepare_host(config)? })
+        Ok(Self { plane, pulse, drop_invalid: prepare_host(config) })
     }
 
     /// Starts the slow jobs, and returns the writer's work.
     pub fn start(
-        self,
+        &self,
         config: Config,
         wiring: Wiring,
-    ) -> Result<impl FnOnce() -> Result<Infallible, RunError> + Send, RunError> {
-        let Self { plane, drop_invalid } = self;
+        tenure: &Tenure,
+    ) -> Result<impl FnOnce() -> Result<Infallible, RunError> + Send + use<>, RunError> {
         let Wiring { inbox, health, metrics, service_health, recorder } = wiring;
-        health.set_families(plane.families());
-        let node = Arc::new(Node { config, plane, janitor: Janitor::default(), metrics });
+        health.set_families(self.plane.families());
+        let node = Arc::new(Node {
+            plane: self.plane.clone(),
+            pulse: self.pulse.clone(),
+            firewall: Firewall::new(&config),
+            janitor: Janitor::default(),
+            config,
+            metrics,
+            recorder,
+        });
+        let (drop_invalid, inherited) = (self.drop_invalid, tenure.inherited);
         let writer =
-            Writer { node: node.clone(), inbox, health, service_health, recorder, drop_invalid };
+            Writer { node: node.clone(), inbox, health, service_health, drop_invalid, inherited };
         spawn("conntrack", move || node.sweep_flows())?;
         Ok(move || writer.run())
     }
 }
 
+impl Drop for Platform {
+    fn drop(&mut self) {
+        self.pulse.stop();
+    }
+}
+
 /// Returns whether the rules must drop invalid packets.
-fn prepare_host(config: &Config) -> Result<bool, RunError> {
+fn prepare_host(config: &Config) -> bool {
     let host = Host::real();
     host.set_oom_score(config.oom_score_adj);
     host::raise_file_limit();
     kubelane_nftables::load_conntrack();
-    host.try_conntrack(&config.conntrack)?;
-    Ok(settings::drops_invalid(config, &host))
+    host.set_conntrack(&config.conntrack);
+    settings::drops_invalid(config, &host)
 }

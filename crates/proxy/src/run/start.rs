@@ -1,13 +1,21 @@
 //! Checks the node, wires the parts together, and waits for a reason to stop.
 
-use std::{sync::Arc, thread};
+use std::{pin::pin, sync::Arc, thread};
 
-use kubelane_daemon::{http::BindError, logs::chain, signals};
+use kubelane_daemon::{
+    http::{BindError, Listeners},
+    logs::chain,
+    signals,
+};
 use kubelane_source::{Client, ClientSettings, EventType, ObjectRef, Recorder, Source};
 use tokio::{runtime, sync::oneshot};
 use tracing::info;
 
-use super::{RunError, inbox::Inbox, platform::Platform};
+use super::{
+    RunError,
+    inbox::Inbox,
+    platform::{Platform, Tenure},
+};
 use crate::{
     config::Config,
     health::Health,
@@ -42,7 +50,7 @@ pub struct Wiring {
 }
 
 async fn serve(config: Config) -> Result<(), RunError> {
-    let shutdown = signals::shutdown().map_err(RunError::Start)?;
+    let mut shutdown = pin!(signals::shutdown().map_err(RunError::Start)?);
     let name = node_name(&config, &host::name())?;
     let source = open_source(&config).await?;
     let platform = Platform::open(&config)?;
@@ -51,20 +59,34 @@ async fn serve(config: Config) -> Result<(), RunError> {
     let (health, metrics) = (Arc::new(Health::new(config.sync_period)), Arc::<Metrics>::default());
     export_stats(&source, &metrics);
     let recorder = source.recorder(&name);
+    let inbox = Arc::new(Inbox::new(health.clone(), metrics.clone()));
+    let mut following = pin!(source.follow(&name, |event| inbox.put(event)));
+    let (mut changed, listeners) = (pin!(config.changed()), Listeners::default());
+    let tenure = tokio::select! {
+        biased;
+        tenure = Tenure::acquire(&health, listeners.clone()) => tenure,
+        signal = &mut shutdown => return stopped(signal),
+        path = &mut changed => return Err(RunError::ConfigChanged(path)),
+        never = &mut following => match never {},
+    };
+
     recorder.record(ObjectRef::Node, EventType::Normal, "Starting", "Starting Kubelane");
     let warn_of = |object, reason, error: &BindError| {
         recorder.record(object, EventType::Warning, reason, &chain(error));
     };
-    let servers = servers::start(&config, health.clone(), metrics.clone(), |reason, error| {
-        warn_of(ObjectRef::Node, reason, error);
-    })?;
-    let (service_health, service_ports) =
-        ServiceHealth::new(health.clone(), &Identity::new(&config, None), |service, error| {
+    let servers =
+        servers::start(&config, &listeners, health.clone(), metrics.clone(), |reason, error| {
+            warn_of(ObjectRef::Node, reason, error);
+        })?;
+    let (service_health, service_ports) = ServiceHealth::new(
+        health.clone(),
+        &Identity::new(&config, None),
+        listeners,
+        |service, error| {
             warn_of(ObjectRef::Service(service.clone()), FAILURE_REASON, error);
-        });
+        },
+    );
 
-    let changed = config.changed();
-    let inbox = Arc::new(Inbox::new(health.clone(), metrics.clone()));
     let wiring = Wiring {
         inbox: inbox.clone(),
         health,
@@ -72,7 +94,7 @@ async fn serve(config: Config) -> Result<(), RunError> {
         service_health: service_health.clone(),
         recorder: recorder.clone(),
     };
-    let write = platform.start(config, wiring)?;
+    let write = platform.start(config, wiring, &tenure)?;
     let (failed, failure) = oneshot::channel();
     spawn("writer", move || {
         let Err(error) = write();
@@ -80,16 +102,18 @@ async fn serve(config: Config) -> Result<(), RunError> {
     })?;
 
     tokio::select! {
-        signal = shutdown => {
-            info!(signal, "stopping; the rules stay");
-            Ok(())
-        }
+        signal = tenure.hold(shutdown) => stopped(signal?),
         path = changed => Err(RunError::ConfigChanged(path)),
         error = failure => Err(error.unwrap_or(RunError::WriterDied)),
         () = service_ports => Err(RunError::WriterDied),
         never = servers => match never {},
-        never = source.follow(&name, |event| inbox.put(event)) => match never {},
+        never = following => match never {},
     }
+}
+
+fn stopped(signal: &str) -> Result<(), RunError> {
+    info!(signal, "stopping; the rules stay");
+    Ok(())
 }
 
 pub async fn open_source(config: &Config) -> Result<Source, RunError> {

@@ -15,12 +15,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use kubelane_daemon::http::Listeners;
 use kubelane_hns::{Dll, Error, Settings};
 use kubelane_model::Family;
 use tracing::{debug, info, warn};
 
 use super::{RunError, start::Wiring};
-use crate::{config::Config, identity::Identity};
+use crate::{config::Config, health::Health, identity::Identity};
 pub use rehearsal::preview;
 use writer::Writer;
 
@@ -35,6 +36,22 @@ pub fn cleanup(config: &Config) -> Result<(), RunError> {
         Err(error) => return Err(error.into()),
     }
     Ok(())
+}
+
+/// Proxies do not take turns on Windows: each holds the node from its start to its end.
+pub struct Tenure;
+
+impl Tenure {
+    pub async fn acquire(_health: &Health, _listeners: Listeners) -> Self {
+        Self
+    }
+
+    pub async fn hold(
+        self,
+        shutdown: impl Future<Output = &'static str>,
+    ) -> Result<&'static str, RunError> {
+        Ok(shutdown.await)
+    }
 }
 
 /// A node that has HNS. Dropping it lets the writer finish its step.
@@ -57,6 +74,7 @@ impl Platform {
         &self,
         config: Config,
         wiring: Wiring,
+        _tenure: &Tenure,
     ) -> Result<impl FnOnce() -> Result<Infallible, RunError> + Send + use<>, RunError> {
         let (dll, settings) = (self.dll, self.settings.clone());
         let writer = Writer { config, wiring, stop: self.stop.clone(), busy: self.busy.clone() };

@@ -28,7 +28,13 @@ fn start(flags: &str) -> (ServiceHealth, Arc<Health>, mpsc::UnboundedReceiver<Na
     let (sender, failures) = mpsc::unbounded_channel();
     let report = move |service: &Name, _: &BindError| sender.send(service.clone()).unwrap();
     let retry = Duration::from_millis(1);
-    let (ports, serve) = ServiceHealth::with_pause(health.clone(), &identity(flags), report, retry);
+    let (ports, serve) = ServiceHealth::with_pause(
+        health.clone(),
+        &identity(flags),
+        Listeners::default(),
+        report,
+        retry,
+    );
     tokio::spawn(serve);
     (ports, health, failures)
 }

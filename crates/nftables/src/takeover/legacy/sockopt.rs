@@ -14,21 +14,20 @@ use super::table::{ALIGNMENT, HOOKS, Image};
 /// Packets and bytes.
 pub type Counter = [u8; 16];
 
-pub fn get(family: Family, table: &str) -> io::Result<Image> {
-    let mut info = header(table, &[0; 3 + 2 * HOOKS]);
-    get_option(family, GET_INFO, &mut info)?;
-    let (words, _) = info[NAME_BYTES..].as_chunks();
-    let word = |index: usize| u32::from_ne_bytes(words[index]);
-    let (count, size) = (word(1 + 2 * HOOKS), word(2 + 2 * HOOKS));
+/// How many entries a table has beyond its policies and its end, and its size in bytes.
+pub fn measure(family: Family, table: &str) -> io::Result<(u32, u32)> {
+    let (image, size) = describe(family, table)?;
+    Ok((image.count.saturating_sub(image.hooks.count_ones() + 1), size))
+}
 
+pub fn get(family: Family, table: &str) -> io::Result<Image> {
+    let (image, size) = describe(family, table)?;
     let mut entries = aligned(header(table, &[size]));
     let start = entries.len();
     entries.resize(start + size as usize, 0);
     get_option(family, GET_ENTRIES, &mut entries)?;
     entries.drain(..start);
-    let starts = std::array::from_fn(|hook| word(1 + hook));
-    let policies = std::array::from_fn(|hook| word(1 + HOOKS + hook));
-    Ok(Image { hooks: word(0), starts, policies, count, entries })
+    Ok(Image { entries, ..image })
 }
 
 /// Swaps `image` in for a table of `old_count` entries, and returns their last counters.
@@ -56,6 +55,18 @@ pub fn add_counters(family: Family, table: &str, counters: &[Counter]) -> io::Re
     request.extend(counters.as_flattened());
     // SAFETY: this request holds no pointer.
     unsafe { set_option(family, SET_ADD_COUNTERS, &request) }
+}
+
+/// The image without its entries, and their size.
+fn describe(family: Family, table: &str) -> io::Result<(Image, u32)> {
+    let mut info = header(table, &[0; 3 + 2 * HOOKS]);
+    get_option(family, GET_INFO, &mut info)?;
+    let (words, _) = info[NAME_BYTES..].as_chunks();
+    let word = |index: usize| u32::from_ne_bytes(words[index]);
+    let (count, size) = (word(1 + 2 * HOOKS), word(2 + 2 * HOOKS));
+    let starts = std::array::from_fn(|hook| word(1 + hook));
+    let policies = std::array::from_fn(|hook| word(1 + HOOKS + hook));
+    Ok((Image { hooks: word(0), starts, policies, count, entries: Vec::new() }, size))
 }
 
 fn header(table: &str, words: &[u32]) -> Vec<u8> {

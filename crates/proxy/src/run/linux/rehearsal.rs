@@ -4,7 +4,10 @@ use kubelane_daemon::logs::chain;
 use kubelane_model::{Abilities, Family, ServiceRoutes};
 use kubelane_nftables::{DataPlane, Janitor, Settings, takeover};
 
-use super::settings::{drops_invalid, masquerade_mark, settings};
+use super::{
+    firewall::static_chains,
+    settings::{drops_invalid, settings},
+};
 use crate::{
     config::{Config, Mode},
     host::{Host, HostError, Sysctl},
@@ -26,12 +29,9 @@ pub fn preview(config: &Config, preview: &mut Preview) -> Result<(), RunError> {
     kubelane_nftables::load_conntrack();
     let mut turns_liberal = config.conntrack.tcp_be_liberal;
     for sysctl in host.conntrack_sysctls(&config.conntrack) {
-        match rehearse(&host, &sysctl, preview) {
-            Err(error) if error.is_read_only() => {
-                turns_liberal = false;
-                preview.warn([error.to_string()]);
-            }
-            outcome => preview.refusals.extend(outcome.err().map(|error| error.to_string())),
+        if let Err(error) = rehearse(&host, &sysctl, preview) {
+            turns_liberal = false;
+            preview.warn([error.to_string()]);
         }
     }
 
@@ -64,6 +64,8 @@ pub fn preview(config: &Config, preview: &mut Preview) -> Result<(), RunError> {
     {
         preview.warn([format!("node ports will not answer on 127.0.0.1: {error}")]);
     }
+    let chains = static_chains(config, &checkout.updates).preview(families)?;
+    preview.changes.extend(chains.iter().map(words::static_chain));
     take_over(config, families, loss(config, &lanes, services()), preview)
 }
 
@@ -81,10 +83,6 @@ fn take_over(
     loss: Option<&str>,
     preview: &mut Preview,
 ) -> Result<(), RunError> {
-    for &family in families.iter().filter(|_| config.static_chains) {
-        let chains = takeover::preview_static_chains(family, masquerade_mark(config))?;
-        preview.changes.extend(chains.iter().map(|chain| words::static_chain(family, chain)));
-    }
     preview.changes.extend(words::kube_proxy(&takeover::preview_removal(families)?, loss));
     preview.warn(takeover::firewall_warnings(families, config.static_chains));
     Ok(())
@@ -101,8 +99,13 @@ fn loss<'a>(
     if config.mode != Mode::Nftables || !services.any(has_node_port) {
         return None;
     }
-    Some(match lanes.iter().all(Settings::has_node_ports_everywhere) {
-        true => "in nftables mode node ports close on 127.0.0.1",
-        false => "in nftables mode node ports close on 127.0.0.1, and outside nodePortAddresses",
-    })
+    let keeps_loopback = lanes.iter().any(|settings| settings.loopback_node_ports);
+    match (keeps_loopback, lanes.iter().all(Settings::has_node_ports_everywhere)) {
+        (true, true) => None,
+        (true, false) => Some("in nftables mode node ports close outside nodePortAddresses"),
+        (false, true) => Some("in nftables mode node ports close on 127.0.0.1"),
+        (false, false) => {
+            Some("in nftables mode node ports close on 127.0.0.1, and outside nodePortAddresses")
+        }
+    }
 }

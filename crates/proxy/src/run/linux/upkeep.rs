@@ -1,24 +1,36 @@
 //! The slow jobs, which run beside the writer.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, mpsc},
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use kubelane_model::Family;
 use kubelane_nftables::{DataPlane, Error, Janitor, Swept, takeover};
+use kubelane_source::{EventType, ObjectRef, Recorder};
 use tracing::{debug, info, warn};
 
-use super::settings::masquerade_mark;
-use crate::{config::Config, health::Health, metrics::Metrics, run::report::Trouble};
+use super::{
+    firewall::{Firewall, Keeper},
+    pulse::Pulse,
+};
+use crate::{
+    config::Config,
+    health::Health,
+    metrics::Metrics,
+    run::{RunError, report::Trouble, start::spawn},
+};
 
 /// What the writer shares with the slow jobs.
 pub struct Node {
     pub config: Config,
-    pub plane: DataPlane,
+    pub plane: Arc<DataPlane>,
+    pub pulse: Arc<Pulse>,
+    pub firewall: Firewall,
     pub janitor: Janitor,
     pub metrics: Arc<Metrics>,
+    pub recorder: Recorder,
 }
 
 impl Node {
@@ -49,11 +61,11 @@ impl Node {
     }
 }
 
-/// Keeps the rest of the node's firewall as we need it, and checks our own rules and elements.
+/// Keeps kube-proxy's rules off the node, and checks our own rules and elements.
 pub struct Housekeeper {
     node: Arc<Node>,
     families: Vec<Family>,
-    chains: Trouble,
+    taken_over: bool,
     takeover: Trouble,
     inspection: Trouble,
     audit: Trouble,
@@ -61,13 +73,27 @@ pub struct Housekeeper {
 
 impl Housekeeper {
     pub fn new(node: Arc<Node>, families: Vec<Family>) -> Self {
-        let [chains, takeover, inspection, audit] = Default::default();
-        Self { node, families, chains, takeover, inspection, audit }
+        let [takeover, inspection, audit] = Default::default();
+        Self { node, families, taken_over: false, takeover, inspection, audit }
     }
 
     /// Takes the node over first, so our own rules must be in.
-    pub fn run(mut self, health: &Health) -> ! {
-        self.keep_static_chains();
+    pub fn start(self, health: Arc<Health>) -> Result<(), RunError> {
+        let (node, families) = (self.node.clone(), self.families.clone());
+        let (opened, is_open) = mpsc::channel();
+        spawn("firewall", move || {
+            let mut keeper = Keeper::default();
+            keeper.check(&node.firewall, &families);
+            _ = opened.send(());
+            keeper.run(&node.firewall, &families)
+        })?;
+        spawn("audit", move || {
+            _ = is_open.recv();
+            self.run(&health)
+        })
+    }
+
+    fn run(mut self, health: &Health) -> ! {
         self.remove_kube_proxy();
         for line in takeover::firewall_warnings(&self.families, self.node.config.static_chains) {
             warn!("{line}");
@@ -80,7 +106,6 @@ impl Housekeeper {
         loop {
             sleep(period.saturating_sub(last_round.elapsed()).min(TICK));
             self.node.note_damage(&mut self.inspection, self.node.plane.inspect());
-            self.keep_static_chains();
             self.measure_affinity();
             let due = last_round.elapsed() >= period;
             if due {
@@ -90,24 +115,17 @@ impl Housekeeper {
                 self.node.janitor.recheck();
             }
             // A kube-proxy that outlived our start, or a restored firewall, would shadow us.
-            if due || self.takeover.persists() {
+            if due || !self.taken_over || self.takeover.persists() {
                 self.remove_kube_proxy();
             }
         }
     }
 
-    fn keep_static_chains(&mut self) {
-        if !self.node.config.static_chains {
+    fn remove_kube_proxy(&mut self) {
+        // With our tables retired, its rules are all that serves.
+        if !self.node.pulse.beat(&self.families) {
             return;
         }
-        let wrote =
-            takeover::ensure_static_chains(&self.families, masquerade_mark(&self.node.config));
-        if self.chains.check("a FORWARD policy of DROP would cut Services", wrote) == Some(true) {
-            info!("created the iptables chains KUBE-FORWARD and KUBE-MARK-MASQ");
-        }
-    }
-
-    fn remove_kube_proxy(&mut self) {
         let outcome = takeover::remove_kube_proxy(&self.families);
         let was_stuck = self.takeover.persists();
         let Some(removed) = self.takeover.check("kube-proxy's rules may shadow ours", outcome)
@@ -115,11 +133,22 @@ impl Housekeeper {
             let count = |family: &Family| self.node.metrics.family(*family).cleanup_failures.inc();
             return self.families.iter().for_each(count);
         };
-        if was_stuck || !removed.is_empty() {
+        if std::mem::replace(&mut self.taken_over, true) && removed.was_in_force() {
+            warn!(%removed, "{RETURNED}");
+            self.node.metrics.kube_proxy_returns.inc();
+            self.node.recorder.record(
+                ObjectRef::Node,
+                EventType::Warning,
+                "KubeProxyReturned",
+                RETURNED,
+            );
+        } else if was_stuck || !removed.is_empty() {
             info!(%removed, "took over from kube-proxy");
-            // Its rules may have sent flows to backends that have since gone.
-            self.node.janitor.recheck();
+        } else {
+            return;
         }
+        // Its rules may have sent flows to backends that have since gone.
+        self.node.janitor.recheck();
     }
 
     /// A read that fails leaves no sample, rather than an old one.
@@ -140,6 +169,8 @@ impl Housekeeper {
     }
 }
 
+const RETURNED: &str = "kube-proxy's rules came back, and were removed again. Stop kube-proxy on \
+    this node, or whatever restores saved iptables rules: the two proxies undo each other's work";
 const TICK: Duration = Duration::from_secs(1);
 const SHORTEST_AUDIT_PERIOD: Duration = Duration::from_millis(100);
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_millis(250);

@@ -3,7 +3,6 @@
 use std::{
     convert::Infallible,
     sync::Arc,
-    thread,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -11,7 +10,6 @@ use ipnet::IpNet;
 use kubelane_daemon::logs::chain;
 use kubelane_model::{Checkout, Family, ServiceRoutes, Update};
 use kubelane_nftables::{Error, Settings};
-use kubelane_source::Recorder;
 use tracing::{info, warn};
 
 use super::{
@@ -27,6 +25,7 @@ use crate::{
         RunError,
         inbox::{Delivery, Inbox},
         report::{self, Trouble},
+        start::spawn,
     },
     service_health::ServiceHealth,
 };
@@ -37,8 +36,9 @@ pub struct Writer {
     pub inbox: Arc<Inbox>,
     pub health: Arc<Health>,
     pub service_health: ServiceHealth,
-    pub recorder: Recorder,
     pub drop_invalid: bool,
+    /// Whether another proxy served the node until this one began.
+    pub inherited: bool,
 }
 
 impl Writer {
@@ -106,7 +106,11 @@ impl Writer {
     /// Writes each family by itself, so that one which fails does not hold the other up.
     fn round(&self, state: &mut State, checkout: Checkout) -> Result<(), RunError> {
         state.last_round = Instant::now();
-        report::report_problems(&checkout.updates, &self.recorder);
+        report::report_problems(&checkout.updates, &self.node.recorder);
+        if self.inherited && !state.serving {
+            // The predecessor's rules serve, and health checks are waiting in its sockets.
+            self.service_health.update(&checkout.updates);
+        }
         let mut scope = Scope::Partial;
         for lane in &mut state.lanes {
             let family = lane.settings.family;
@@ -136,6 +140,7 @@ impl Writer {
             return Ok(());
         }
         self.service_health.update(&checkout.updates);
+        self.node.firewall.update(&checkout.updates);
         let took = state.last_round.elapsed();
         if std::mem::replace(&mut state.serving, true) {
             report::log_changes(&checkout.updates);
@@ -172,6 +177,7 @@ impl Writer {
             }
         }
         let written = plane.sync(settings, &self.inbox.routes())?;
+        self.node.pulse.beat(&[family]);
         if written.steps > 0 {
             metrics.kernel_writes.inc();
             info!(%family, steps = written.steps, "brought the table up to date");
@@ -201,9 +207,10 @@ impl Writer {
         let families: Vec<_> = present.map(|lane| lane.settings.family).collect();
         self.health.set_families(&families);
         self.health.set_unfinished(Some("the takeover from kube-proxy"));
-        let (keeper, health) = (Housekeeper::new(self.node.clone(), families), self.health.clone());
-        let thread = thread::Builder::new().name("audit".into());
-        thread.spawn(move || keeper.run(&health)).map(drop).map_err(RunError::Start)
+        self.service_health.close_unclaimed();
+        let (pulse, beating) = (self.node.pulse.clone(), families.clone());
+        spawn("heartbeat", move || pulse.run(&beating))?;
+        Housekeeper::new(self.node.clone(), families).start(self.health.clone())
     }
 }
 

@@ -1,0 +1,164 @@
+//! Converts a table of format 2 while it serves.
+//!
+//! Three of its sets declare a key type without a size, on which `nft` 1.0.2 and older abort. The
+//! kernel cannot change a set's type or its name, and deletes no set that a rule uses. So:
+//!
+//! 1. The elements are copied into spare sets.
+//! 2. The rules are rewritten to use the spares.
+//! 3. The three sets are deleted and made anew, empty.
+//! 4. The sync fills them, and only then writes the rules back. The spares go as any unused set.
+//!
+//! A start after a kill at any point finishes the job: if a rule uses a spare, the copy was whole.
+//! `nft` gives the sets the old type when it loads a listing, so such a table takes this way too.
+
+use std::{thread, time::Duration};
+
+use kubelane_netlink::Error;
+
+use crate::{
+    Settings,
+    apply::{Batch, apply},
+    element::Element,
+    frame::Frame,
+    kernel::Kernel,
+    observe::Observed,
+    plan::Sink,
+    step::Step,
+    wire::{
+        rule::looks_in,
+        set::{Names, Set},
+    },
+};
+
+/// Whether the table has to be converted, or is half way there.
+pub fn is_due(observed: &Observed) -> bool {
+    has_old_types(observed) || uses_spares(&observed.frame)
+}
+
+/// Takes the first three steps, and returns how many changes that made.
+pub fn move_to_spares(
+    kernel: &mut Kernel,
+    settings: &Settings,
+    mut observed: Observed,
+) -> Result<usize, Error> {
+    let (family, mut steps) = (settings.family, 0);
+    if !uses_spares(&observed.frame) {
+        steps += copy(kernel, &observed)?;
+    }
+    let is_old = has_old_types(&observed);
+    steps += apply(kernel, family, &observed.lay_out(settings, Names::Spare))?;
+    if is_old {
+        let_packets_pass();
+        // Only chains that today's layout has no use for are left in the frame.
+        let holders = observed.frame.chains.into_iter().filter(|(_, chain)| {
+            chain.rules.iter().any(|rule| Set::SPARED.iter().any(|set| looks_in(rule, set.name())))
+        });
+        let mut renewal: Vec<_> = holders.map(|(name, _)| Step::FlushChain(name)).collect();
+        renewal.push(Step::Commit);
+        for set in Set::SPARED {
+            renewal.extend([Step::DeleteSet(set.name().into()), Step::AddSet(set)]);
+        }
+        steps += apply(kernel, family, &[renewal])?;
+    }
+    Ok(steps)
+}
+
+/// A commit does not wait for packets that are still in the rules which it replaced. They must be
+/// through before the sets that those rules use are taken away.
+pub fn let_packets_pass() {
+    thread::sleep(Duration::from_millis(50));
+}
+
+fn copy(kernel: &mut Kernel, observed: &Observed) -> Result<usize, Error> {
+    let mut batch = Batch::new(kernel, observed.family).naming(Names::Spare);
+    for set in Set::SPARED {
+        let spare = Names::Spare.of(set);
+        let unfinished = observed.frame.sets.contains_key(spare);
+        let clear = unfinished.then(|| Step::DeleteSet(spare.into()));
+        batch.take(&Vec::from_iter(clear.into_iter().chain([Step::AddSet(set)])))?;
+    }
+    let mut add = |elements: &mut dyn Iterator<Item = Element>| {
+        let spared = elements.filter(|element| Set::SPARED.contains(&element.set()));
+        batch.take(&Vec::from_iter(spared.map(Step::Add)))
+    };
+    add(&mut observed.contents.singles.iter().copied().map(Element::Single))?;
+    for (frontend, entry) in &observed.contents.entries {
+        add(&mut entry.parts().map(|part| Element::Of(*frontend, part)))?;
+    }
+    batch.finish()
+}
+
+fn has_old_types(observed: &Observed) -> bool {
+    Set::SPARED.iter().any(|set| {
+        observed.frame.sets.get(set.name()).is_some_and(|held| *held != set.shape(observed.family))
+    })
+}
+
+fn uses_spares(frame: &Frame) -> bool {
+    let spares = Set::SPARED.map(|set| Names::Spare.of(set));
+    let mut rules = frame.chains.values().flat_map(|chain| &chain.rules);
+    spares.iter().any(|spare| frame.sets.contains_key(*spare))
+        && rules.any(|rule| spares.iter().any(|spare| looks_in(rule, spare)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::Write,
+        net::{TcpListener, TcpStream},
+        process::{Command, Stdio},
+    };
+
+    use kubelane_model::{
+        Family, Protocol,
+        samples::{net, ready, service, slice, tracker},
+    };
+    use kubelane_sandbox::Namespace;
+
+    use super::*;
+    use crate::{DataPlane, census::Uncounted};
+
+    #[test]
+    fn a_kill_after_any_commit_leaves_a_table_that_serves_and_that_the_next_start_finishes() {
+        let web = service("web", "10.96.0.10", Protocol::Tcp);
+        let backends = slice(&web, [ready("10.244.1.7")]);
+        let updates = tracker([web.into(), backends.into()]).checkout(&[]).updates;
+        let routes: Vec<_> = updates.into_iter().filter_map(|update| update.new).collect();
+        let sync = |most_commits| {
+            let plane = DataPlane::open().unwrap();
+            plane.lock().kernel.most_commits = most_commits;
+            plane.sync(&Settings::new(Family::V4), &routes).map(|written| written.steps)
+        };
+        let convert_with_a_kill = |after| {
+            let connect = || TcpStream::connect_timeout(&([10, 96, 0, 10], 80).into(), PATIENCE);
+            let _pods = TcpListener::bind("0.0.0.0:8080").unwrap();
+            load(include_str!("../tests/format-2/ip.nft"));
+            let finished = sync(after).is_ok();
+            for next_start in [after, u32::MAX] {
+                connect().unwrap_or_else(|e| panic!("{after}: {e}"));
+                _ = sync(next_start);
+            }
+            connect().unwrap();
+            assert_eq!(sync(u32::MAX).unwrap(), 0);
+            let observed =
+                Observed::take(&mut Kernel::open().unwrap(), Family::V4, Uncounted::List);
+            assert!(!is_due(&observed.unwrap()));
+            finished
+        };
+        let commits = (0..20).find(|&after| {
+            let node = Namespace::new().unwrap();
+            node.add_address("lo", net("10.244.0.1/16")).unwrap();
+            node.add_address("lo", net("10.96.0.1/16")).unwrap();
+            node.enter(|| convert_with_a_kill(after)).unwrap()
+        });
+        assert!(commits.is_some_and(|commits| commits >= 5), "{commits:?}");
+    }
+
+    const PATIENCE: Duration = Duration::from_secs(10);
+
+    fn load(listing: &str) {
+        let mut nft = Command::new("nft").args(["-f", "-"]).stdin(Stdio::piped()).spawn().unwrap();
+        nft.stdin.take().unwrap().write_all(listing.as_bytes()).unwrap();
+        assert!(nft.wait().unwrap().success());
+    }
+}

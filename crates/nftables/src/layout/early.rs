@@ -1,0 +1,67 @@
+//! Translates the node's own addresses ahead of hostPorts.
+//!
+//! A hostPort takes its port on every local address, at priority -100. kube-proxy puts its rules in
+//! front of those, so a node port, or a Service's address that is bound on the node, wins.
+//!
+//! These chains only translate. A packet that finds no backend goes on as it came: to a hostPort if
+//! there is one, as under kube-proxy, and else to the chains at -99, which give the verdict.
+
+use super::{Key, Layout};
+use crate::{
+    element::List,
+    wire::{
+        rule::{Load, Rule},
+        set::Set,
+    },
+};
+
+impl Layout<'_> {
+    pub(super) fn early(&mut self) {
+        for key in Key::ALL {
+            self.early_frontend(key);
+        }
+        let enter = |rule: Rule, key| rule.flag(Set::Ahead, true).in_force().goto(&entrance(key));
+        let cluster_ips = self.shortcut_ranges().iter().map(|&range| self.to(range).leave());
+        let mut rules: Vec<_> = [self.start_trial()].into_iter().chain(cluster_ips).collect();
+        let external = self.rule().listed(Key::Address, Set::External);
+        rules.extend([
+            self.to_nobody().leave(),
+            enter(external.local(Load::DestinationType), Key::Address),
+            self.to(self.loopback()).leave(),
+        ]);
+        rules.extend(self.to_node_port().map(|rule| enter(rule, Key::NodePort)));
+        let loopback = self.to_loopback_node_port().map(|rule| enter(rule, Key::NodePort));
+        self.add("early", rules);
+        self.add("early-prerouting", vec![self.rule().jump("early")]);
+        self.add("early-output", [self.rule().jump("early")].into_iter().chain(loopback).collect());
+    }
+
+    fn early_frontend(&mut self, key: Key) {
+        let [main, split] = ["main", "split"].map(|job| format!("early-{}", key.chain(job)));
+        let pick = |list| {
+            let mut rules = self.choose(key, list);
+            rules.push(self.rule().jump(&key.draw_chain(list, 1)));
+            rules
+        };
+        let unmark = self.rule().mark(self.settings.masquerade_mark, false);
+        let main_rules = [pick(List::Main), vec![unmark]].concat();
+        let split_rules = [self.insiders(&main), pick(List::Outside)].concat();
+        let first = match key {
+            Key::Address => self.rule().outside_ranges().discard(),
+            // A frontend with this very address comes before a node port.
+            Key::NodePort => self.rule().listed(Key::Address, Set::Frontends).leave(),
+        };
+        let rules = vec![
+            first,
+            self.rule().listed(key, Set::Split).goto(&split),
+            self.marking(self.rule()).goto(&main),
+        ];
+        self.add(&main, main_rules);
+        self.add(&split, split_rules);
+        self.add(&entrance(key), rules);
+    }
+}
+
+fn entrance(key: Key) -> String {
+    format!("early-{}", key.name())
+}

@@ -1,0 +1,105 @@
+//! Makes the table step aside when kube-proxy serves the node again.
+//!
+//! Nobody is left to delete the table then, and it would go on serving deleted Services and old
+//! source ranges. But it must serve for ever if the proxy has only stopped. So the rules tell the
+//! two cases apart by themselves, with three sets that are flags: each is empty or has one element.
+//!
+//! - `running` is renewed by the proxy's [heartbeat](crate::Heartbeat). While it is set, nothing
+//!   below happens.
+//! - Otherwise each new flow to a cluster IP is a trial. It gets a mark bit at -101, and loses it at
+//!   -99. If the bit is still there after NAT, the flow never reached -99, so another program
+//!   translated it at -100. That sets `retired`, and every rule that would translate, masquerade
+//!   or refuse then does nothing, until a proxy clears the flag.
+//! - `ahead` lets the [early](super::early) chains run. They hide node ports from kube-proxy, and a
+//!   node may see no flow to a cluster IP for hours. So this flag lapses unless the heartbeat, or a
+//!   trial that found no other proxy, renews it.
+//!
+//! The bit means "not yet seen by us" rather than "ours", so that whatever goes wrong with a trial
+//! leaves the table serving.
+
+use super::{Layout, STATUS_DNAT};
+use crate::wire::{
+    rule::{Load, Rule},
+    set::Set,
+};
+
+impl Layout<'_> {
+    /// For -101.
+    pub(super) fn start_trial(&self) -> Rule {
+        let stopped = self.rule().flag(Set::Running, false).in_force();
+        stopped.load(Load::Destination).found_in(Set::ClusterIps, true).mark(self.trial_bit(), true)
+    }
+
+    /// For -99.
+    pub(super) fn end_trial(&self) -> Rule {
+        let ended = self.on_trial(Load::Destination).mark(self.trial_bit(), false);
+        ended.raise(Set::Ahead, AHEAD_SECONDS)
+    }
+
+    /// For after NAT.
+    pub(super) fn judge_trial(&mut self) -> Rule {
+        let translated = self.rule().load(Load::FlowStatus).has_any(STATUS_DNAT, true);
+        // A node-local DNS cache or a transparent proxy diverts a cluster IP to the node itself.
+        let elsewhere = translated.address_type_is_local(Load::DestinationType, false);
+        let retire = elsewhere.flag(Set::Running, false).raise(Set::Retired, FOR_EVER);
+        self.add("retire", vec![self.rule().mark(self.trial_bit(), false), retire]);
+        self.on_trial(Load::OriginalDestination).jump("retire")
+    }
+
+    /// For packets that the node sends.
+    pub(super) fn heartbeat(&mut self) -> Rule {
+        let marked = |mark: u32| self.rule().load(Load::Mark).equals(&mark.to_ne_bytes(), true);
+        let rules = vec![
+            marked(BEAT_MARK).raise(Set::Running, RUNNING_SECONDS).raise(Set::Ahead, AHEAD_SECONDS),
+            marked(STOP_MARK).lower(Set::Running),
+            self.rule().discard(),
+        ];
+        self.add("heartbeat", rules);
+        let either = self.rule().load(Load::Mark).masked(&(!(BEAT_MARK ^ STOP_MARK)).to_ne_bytes());
+        either.equals(&STOP_MARK.to_ne_bytes(), true).jump("heartbeat")
+    }
+
+    fn on_trial(&self, address: Load) -> Rule {
+        let marked = self.rule().load(Load::Mark).has_any(self.trial_bit(), true);
+        marked.load(address).found_in(Set::ClusterIps, true)
+    }
+
+    /// Kubernetes has two bits of the mark set aside: one to masquerade, and one that it no longer
+    /// uses. No filter chain sees ours, since it is gone again right after NAT.
+    fn trial_bit(&self) -> u32 {
+        if self.settings.masquerade_mark == 0x8000 { 0x4000 } else { 0x8000 }
+    }
+}
+
+impl Rule {
+    /// Goes on unless the table has retired.
+    pub(super) fn in_force(self) -> Self {
+        self.flag(Set::Retired, false)
+    }
+
+    pub(super) fn flag(self, flag: Set, expected: bool) -> Self {
+        self.flag_key().found_in(flag, expected)
+    }
+
+    fn raise(self, flag: Set, seconds: u32) -> Self {
+        self.flag_key().remember(flag, seconds)
+    }
+
+    fn lower(self, flag: Set) -> Self {
+        self.flag_key().forget(flag)
+    }
+
+    /// `nft` cannot list a lookup of a constant.
+    fn flag_key(self) -> Self {
+        self.load(Load::Destination).zeroed()
+    }
+}
+
+/// The two differ in their last bit, and have none that Kubernetes or a known plugin routes by.
+pub const BEAT_MARK: u32 = 0x6b6c_0011;
+pub const STOP_MARK: u32 = 0x6b6c_0010;
+/// How long after a kill the table still counts the proxy as running.
+pub const RUNNING_SECONDS: u32 = 10;
+/// Longer than a restart with an image pull.
+const AHEAD_SECONDS: u32 = 120;
+const FOR_EVER: u32 = 0;
