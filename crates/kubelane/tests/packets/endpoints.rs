@@ -61,6 +61,9 @@ fn zone_hints_count_when_every_ready_endpoint_has_one_and_one_names_this_zone() 
 #[test]
 fn node_hints_come_before_zone_hints() {
     let (s, web) = (Scene::start(), Service::new("web", 10));
+    if s.api.lacks("node hints", 34) {
+        return;
+    }
     let (near, far) = (s.near.ready().for_zone("a"), s.far.ready().for_zone("b"));
     for (endpoints, fate) in [
         ([near.clone().for_node(&s.node2), far.clone().for_node(&s.node1)], "far"),

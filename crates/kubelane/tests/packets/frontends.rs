@@ -87,7 +87,9 @@ fn an_external_ip_on_type_cluster_ip_follows_the_external_policy() {
 fn an_ingress_in_proxy_mode_or_with_only_a_hostname_is_left_to_the_real_balancer() {
     let (s, web) = (Scene::start(), Service::new("web", 10).load_balancer_in_mode("Proxy"));
     s.serve(&web, [&s.near]);
-    expect(&s.client, &balancer_ips(&web), &[GATEWAY]);
+    if !s.api.lacks("ipMode", 30) {
+        expect(&s.client, &balancer_ips(&web), &[GATEWAY]);
+    }
     expect(&s.outside, &s.node_ports(&web), &["near masqueraded"]);
 
     s.apply(&web.clone().load_balancer_in_mode("VIP"));
@@ -170,6 +172,6 @@ fn a_service_that_is_deleted_or_left_to_another_proxy_loses_every_frontend() {
         leave();
         expect(&s.outside, &[external_ips(&web), balancer_ips(&web)].concat(), &[GATEWAY]);
         expect(&s.outside, &s.node_ports(&web), &["refused"]);
-        expect(&s.outside, &cluster_ips(&web), &["dropped"]);
+        expect(&s.outside, &cluster_ips(&web), &[s.fate_of_unused()]);
     }
 }

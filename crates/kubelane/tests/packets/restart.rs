@@ -69,7 +69,7 @@ fn what_changed_meanwhile_is_put_right() {
     expect(&s.outside, &s.frontends(&web), &["far masqueraded"]);
     expect(&s.client, &[external_ips(&gone), balancer_ips(&gone)].concat(), &[GATEWAY]);
     expect(&s.outside, &s.node_ports(&gone), &["refused"]);
-    expect(&s.outside, &cluster_ips(&gone), &["dropped"]);
+    expect(&s.outside, &cluster_ips(&gone), &[s.fate_of_unused()]);
     for socket in sockets {
         eventually("the flow", "far", || socket.ask().label());
     }

@@ -137,7 +137,7 @@ pub fn serve_a_bit_of_everything(s: &Scene) -> [Service; 5] {
     for to in cluster_ips(&services[1]) {
         s.client.tcp(to).answer();
     }
-    expect_soon(&s.client, &cluster_ips(&Service::new("unused", 99)), &["dropped"]);
+    expect_soon(&s.client, &cluster_ips(&Service::new("unused", 99)), &[s.fate_of_unused()]);
     services
 }
 

@@ -76,6 +76,12 @@ impl Scene {
         self.proxy.settle();
     }
 
+    /// What becomes of traffic to a cluster IP that no Service has. The proxy can drop it only if it
+    /// knows the range, and ServiceCIDRs came with Kubernetes 1.33.
+    pub fn fate_of_unused(&self) -> &'static str {
+        if self.api.predates(33) { GATEWAY } else { "dropped" }
+    }
+
     /// A client of each origin: pod, node and outside.
     pub fn origins(&self) -> [&Host; 3] {
         [&self.client, &self.node1.second, &self.outside]

@@ -38,6 +38,9 @@ fn a_cluster_ip_rejects_its_unused_ports_and_other_addresses_are_left_alone() {
 #[test]
 fn unused_addresses_of_every_service_cidr_are_dropped() {
     let s = Scene::start();
+    if s.api.lacks("ServiceCIDRs", 33) {
+        return;
+    }
     let unused = cluster_ips(&Service::new("unused", 99));
     expect_soon(&s.client, &unused, &["dropped"]);
     expect(&s.node1, &unused, &["dropped"]);
@@ -63,6 +66,9 @@ fn unused_addresses_of_every_service_cidr_are_dropped() {
 #[test]
 fn untracked_traffic_and_the_nodes_own_addresses_pass_the_service_range() {
     let (s, web) = (Scene::start(), Service::new("web", 10));
+    if s.api.lacks("ServiceCIDRs", 33) {
+        return;
+    }
     let [cache, own] = [53, 54].map(|number| cluster_ips(&Service::new("unused", number)));
     s.serve(&web, NONE);
     expect_soon(&s.client, &[&cache[..], &own].concat(), &["dropped"]);
