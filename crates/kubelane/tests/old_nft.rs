@@ -1,0 +1,72 @@
+//! Our tables must not break the `nft` of an older host, which lists every table that it finds.
+#![cfg(target_os = "linux")]
+
+use std::{env, fs};
+
+use kubelane_testbed::{
+    ApiServer, Cluster, Family, Objects, Port, Program, Protocol, Service, Value, json, say_skipped,
+};
+
+#[test]
+fn old_nft_lists_the_whole_ruleset() {
+    let Ok(old_nft) = env::var("KUBELANE_OLD_NFT") else {
+        return say_skipped("it needs Debian 11's nft; run `cargo xtask test old_nft`");
+    };
+    let cluster = Cluster::with_own(ApiServer::absent());
+    let (node, manifests) = (&cluster.node1, cluster.file("manifests.json"));
+    let pods = [cluster.pod("near", node), cluster.pod("far", &cluster.node2)];
+    let service = |number| Service::new(&format!("sample{number}"), number).exposed();
+    let ports = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].map(|it| Port::new(it, 80));
+    let services = [
+        service(20).affinity(600).external_local(),
+        service(21).ports(ports),
+        service(22).source_ranges(["192.0.2.0/25", "10.0.0.1/32", "2001:db8:ff::/48"]),
+        service(23).internal_local(),
+    ];
+    let mut items = [node.object().objects(), service(24).objects()].concat();
+    for service in &services {
+        items.extend([service.objects(), service.slice(&pods).objects()].concat());
+    }
+    items.push(json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "ServiceCIDR", "metadata": {"name": "all"},
+        "spec": {"cidrs": ["10.96.0.0/16", "fd00:96::/112"]},
+    }));
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+    fs::write(&manifests, list.to_string()).unwrap();
+    assert!(node.run(&format!("{old_nft} --version")).contains("v0.9.8"));
+
+    let binary = env::var("KUBELANE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_kubelane").into());
+    let launch = cluster.proxy(node, Program::Kubelane(binary.into())).without("--kubeconfig");
+    let launch = launch.flag(format!("--manifests={}", manifests.display()));
+    for mode in ["nftables", "iptables"] {
+        let proxy = launch.clone().flag(format!("--proxy-mode={mode}")).start();
+        proxy.wait_until_ready();
+        // The kernel adds elements of its own for a client with affinity.
+        for family in Family::BOTH {
+            cluster.outside.tcp(services[0].cluster_ip(family)).answer();
+        }
+
+        let listing = node.run(&format!("{old_nft} list ruleset"));
+        for words in ["table ip kubelane", "table ip6 kubelane", "10.96.0.21 . sctp . 80"] {
+            assert!(listing.contains(words), "no {words:?} in {listing}");
+        }
+        let [old, new] =
+            [&*old_nft, "nft"].map(|nft| outline(&node.run(&format!("{nft} -j list ruleset"))));
+        assert_eq!(old, new, "in {mode} mode");
+    }
+}
+
+/// Each table, set, map, chain and rule of ours in a JSON listing, with its number of elements.
+fn outline(listing: &str) -> Vec<String> {
+    let listing: Value = listing.parse().unwrap();
+    let items = listing["nftables"].as_array().unwrap().iter();
+    let objects = items.flat_map(|item| item.as_object().unwrap());
+    let ours = objects.filter(|(_, it)| it["table"] == "kubelane" || it["name"] == "kubelane");
+    let lines = ours.map(|(kind, it)| {
+        let elements = it["elem"].as_array().map_or(0, Vec::len);
+        format!("{kind} {} {} {} {elements}", it["family"], it["name"], it["chain"])
+    });
+    let mut lines = Vec::from_iter(lines);
+    lines.sort();
+    lines
+}
