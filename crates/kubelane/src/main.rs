@@ -156,6 +156,7 @@ fn proxy(name: &str, arguments: &[String]) -> Result<ExitCode> {
         Command::Help => print(&config::help(name))?,
         Command::Version { raw } if name == KUBE_PROXY => print(&kube_proxy_version(raw))?,
         Command::Version { raw } => print(&version(raw))?,
+        Command::IsServing => run::is_serving()?,
         Command::WriteConfig { path, config } => {
             start_logs(&config, None);
             fs::write(&path, config.to_yaml())

@@ -9,7 +9,7 @@ use std::{
 };
 
 use kubelane_testbed::{
-    ApiServer, Cluster, Namespace, Node, Program, Value, scratch_dir, wait_for,
+    ApiServer, Cluster, Namespace, Node, Objects, Program, Value, scratch_dir, wait_for,
 };
 
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
@@ -183,6 +183,21 @@ fn it_runs_from_a_file_until_that_changes_and_its_rules_stay_until_cleanup() {
         let cleanup = cluster.proxy(node, ours()).flag("--cleanup").start();
         assert!(cleanup.wait().success() && !node.run("nft list tables").contains("kubelane"));
     }
+}
+
+#[test]
+fn is_serving_tells_whether_a_proxy_holds_the_node() {
+    let (cluster, folder) = (Cluster::with_own(ApiServer::absent()), scratch_dir());
+    let ask = |node: &Node| run_in(&node.namespace, folder.path(), "kubelane proxy --is-serving");
+    let manifests = folder.path().join("node.json");
+    fs::write(&manifests, cluster.node1.object().objects()[0].to_string()).unwrap();
+    let launch = cluster.proxy(&cluster.node1, ours()).without("--kubeconfig");
+    let proxy = launch.flag(format!("--manifests={}", manifests.display())).start();
+    proxy.wait_until_ready();
+    assert_eq!([ask(&cluster.node1).code, ask(&cluster.node2).code], [0, 1]);
+    proxy.kill();
+    let ran = ask(&cluster.node1);
+    assert_eq!((ran.code, ran.log.lines().count()), (1, 1), "{}", ran.log);
 }
 
 #[test]

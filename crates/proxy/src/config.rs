@@ -60,6 +60,7 @@ pub fn fuzz(data: &[u8]) {
 pub enum Command {
     Help,
     Version { raw: bool },
+    IsServing,
     WriteConfig { path: PathBuf, config: Config },
     Cleanup(Config),
     InitOnly(Config),
@@ -234,6 +235,9 @@ pub fn parse_with(
     }
     if let Some(raw) = line.version()? {
         return Ok(Command::Version { raw });
+    }
+    if line.is_on(Action::IsServing) {
+        return Ok(Command::IsServing);
     }
 
     let file = match line.text(Action::Config).map(PathBuf::from) {

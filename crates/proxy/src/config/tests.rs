@@ -244,6 +244,7 @@ fn actions_are_told_apart() {
         ("--version=false --cleanup=false", "Run"),
         ("--cleanup --init-only", "Cleanup"),
         ("--init-only", "InitOnly"),
+        ("--config=broken --is-serving", "IsServing"),
         ("--dry-run -o json --cleanup=false", "DryRun"),
         ("--cleanup --write-config-to=out", "WriteConfig"),
     ] {
