@@ -224,7 +224,7 @@ fn is_inner() -> bool {
 }
 
 #[tokio::test]
-async fn the_environments_proxy_serves_all_but_loopback_and_direct_clients() {
+async fn the_environments_proxy_serves_all_but_loopback_exceptions_and_direct_clients() {
     let server = Server::start().await;
     let far = url::parse("http://cloud.invalid/x").unwrap();
     if is_inner() {
@@ -232,17 +232,21 @@ async fn the_environments_proxy_serves_all_but_loopback_and_direct_clients() {
         for url in [far, at(&server)] {
             client(Options::default()).send(&PLAIN, &Request::get(url)).await.unwrap();
         }
+        let proxy = |direct, url| {
+            let transport = transport::Transport::new(Options { direct, ..Options::default() });
+            transport.proxy(&url::parse(url).unwrap()).is_some()
+        };
+        assert!(proxy(false, "http://cloud.invalid") && !proxy(true, "http://cloud.invalid"));
+        assert!(!proxy(false, "http://a.corp.invalid") && !proxy(false, "http://192.0.2.1:5000"));
         return;
     }
     server.on("GET http://cloud.invalid/x", statuses([200]));
     let proxy = server.endpoint.as_str();
-    let variables =
-        [("HTTP_PROXY", proxy), ("http_proxy", proxy), ("NO_PROXY", ""), ("no_proxy", "")];
+    let variables = [("HTTP_PROXY", proxy), ("NO_PROXY", "*.corp.invalid,192.0.2.1:5000")];
     run_with(
-        "tests::the_environments_proxy_serves_all_but_loopback_and_direct_clients",
+        "tests::the_environments_proxy_serves_all_but_loopback_exceptions_and_direct_clients",
         &variables,
     )
     .await;
     assert_eq!(server.seen("").len(), 1);
-    assert!(!Options { direct: true, ..Options::default() }.may_use_proxy(&far));
 }

@@ -3,9 +3,10 @@
 use std::{error::Error as _, iter, sync::OnceLock, time::Duration};
 
 use http::HeaderMap;
-use reqwest::{Url, redirect};
+use kubelane_https::ProxyEnvironment;
+use reqwest::{Proxy, Url, redirect};
 
-use crate::{Error, ErrorKind, Request, Response, Result, Tls, message::header_value, url};
+use crate::{Error, ErrorKind, Request, Response, Result, Tls, message::header_value};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
@@ -40,14 +41,11 @@ impl Options {
             .try_for_each(|agent| header_value("the user agent", agent).map(drop))?;
         self.tls.check().map_err(|problem| Error::new(ErrorKind::Invalid, problem))
     }
-
-    pub(crate) fn may_use_proxy(&self, url: &Url) -> bool {
-        !self.direct && !url::is_loopback(url)
-    }
 }
 
 pub(crate) struct Transport {
     options: Options,
+    proxies: ProxyEnvironment,
     /// By scheme and use of a proxy. Made on first use, so plain HTTP needs no system roots.
     pools: [[OnceLock<reqwest::Client>; 2]; 2],
 }
@@ -61,18 +59,24 @@ pub(crate) struct Broken {
 
 impl Transport {
     pub fn new(options: Options) -> Self {
-        Self { options, pools: Default::default() }
+        let proxies = if options.direct { Default::default() } else { ProxyEnvironment::read() };
+        Self { options, proxies, pools: Default::default() }
     }
 
     pub fn pool(&self, url: &Url) -> Result<&reqwest::Client> {
-        let (secure, proxied) = (url.scheme() == "https", self.options.may_use_proxy(url));
-        let cell = &self.pools[usize::from(secure)][usize::from(proxied)];
+        let (secure, proxy) = (url.scheme() == "https", self.proxy(url));
+        let cell = &self.pools[usize::from(secure)][usize::from(proxy.is_some())];
         if let Some(pool) = cell.get() {
             return Ok(pool);
         }
         let pool =
-            self.build(secure, proxied).map_err(|why| Error::new(ErrorKind::Unavailable, why))?;
+            self.build(secure, proxy).map_err(|why| Error::new(ErrorKind::Unavailable, why))?;
         Ok(cell.get_or_init(|| pool))
+    }
+
+    pub fn proxy(&self, url: &Url) -> Option<&str> {
+        let (host, port) = url.host_str().zip(url.port_or_known_default())?;
+        self.proxies.proxy(url.scheme()).filter(|_| !self.proxies.bypasses(host, port))
     }
 
     pub async fn exchange(
@@ -102,7 +106,7 @@ impl Transport {
         Err(Broken { error: Error::new(ErrorKind::BadResponse, problem), sent: true })
     }
 
-    fn build(&self, secure: bool, proxied: bool) -> Result<reqwest::Client, String> {
+    fn build(&self, secure: bool, proxy: Option<&str>) -> Result<reqwest::Client, String> {
         let Options { tls, timeout, user_agent, .. } = &self.options;
         let agent = [USER_AGENT].into_iter().chain(user_agent.as_deref()).collect::<Vec<_>>();
         let mut builder = reqwest::Client::builder()
@@ -113,15 +117,19 @@ impl Transport {
             .timeout(*timeout)
             // Ends first, so that a write that never left is not taken for a lost one.
             .connect_timeout(CONNECT_TIMEOUT.min(*timeout / 2))
-            .pool_idle_timeout(IDLE_TIMEOUT);
-        if !proxied {
-            builder = builder.no_proxy();
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .no_proxy();
+        if let Some(proxy) = proxy {
+            // The library's message may quote a password.
+            builder = builder.proxy(Proxy::all(proxy).map_err(|_| BAD_PROXY)?);
         }
-        builder = if secure { tls.apply(builder)? } else { builder.tls_certs_only([]) };
-        builder.build().map_err(|error| match causes(&error) {
-            why if why.contains("No CA certificates") => NO_ROOTS.into(),
-            why => format!("cannot set up the HTTP client: {why}"),
-        })
+        builder = match secure {
+            true => builder.tls_backend_preconfigured(tls.config()?),
+            false => builder.tls_certs_only([]),
+        };
+        builder
+            .build()
+            .map_err(|error| format!("cannot set up the HTTP client: {}", causes(&error)))
     }
 
     fn broken(&self, error: reqwest::Error, url: &Url) -> Broken {
@@ -139,7 +147,7 @@ impl Transport {
 }
 
 /// The root cause. The outermost error only quotes the URL, whose query may be signed.
-pub(crate) fn causes(error: &reqwest::Error) -> String {
+fn causes(error: &reqwest::Error) -> String {
     let root = iter::successors(error.source(), |&cause| cause.source()).last();
     root.map_or_else(|| "no reason was given".into(), ToString::to_string)
 }
@@ -147,5 +155,4 @@ pub(crate) fn causes(error: &reqwest::Error) -> String {
 const USER_AGENT: &str = concat!("kubelane/", env!("CARGO_PKG_VERSION"));
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-const NO_ROOTS: &str = "this system has no CA certificates; mount a bundle and name it in \
-                        SSL_CERT_FILE, or in the cloud's settings";
+const BAD_PROXY: &str = "HTTPS_PROXY or HTTP_PROXY is not a URL such as http://proxy:3128";
