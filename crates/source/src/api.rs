@@ -1,13 +1,17 @@
 //! Lists and watches on the API server.
 
+mod answer;
 mod backoff;
 mod client;
 mod decode;
 mod error;
+mod history;
 mod plugin;
+mod probe;
 mod profile;
 mod reader;
 mod split;
+mod timing;
 mod transport;
 mod watch;
 
@@ -21,8 +25,10 @@ pub use self::{
     client::{Client, ClientSettings},
     decode::{ListDecoder, WatchDecoder},
     error::{ApiError, ConnectError},
+    history::History,
     reader::{Patch, Selection},
     split::{ListPart, ListSplitter},
+    timing::Timing,
 };
 use crate::{
     Kind,

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use kubelane_model::Event;
 
 use crate::{
-    api::{ListDecoder, WatchDecoder},
+    api::{History, ListDecoder, WatchDecoder},
     convert::{Resource, converting},
     manifest, text, wire, yaml,
 };
@@ -44,7 +44,9 @@ fn decode<R: Resource>(bytes: &[u8], chunk_size: usize) -> (Vec<Event>, bool, bo
     let sink = converting(NODE, &sink);
     let (mut list, mut watch) = (ListDecoder::<R>::new(), WatchDecoder::<R>::new());
     let listed = bytes.chunks(chunk_size).all(|chunk| list.feed(chunk, &sink).is_ok());
-    let watched = bytes.chunks(chunk_size).all(|chunk| watch.feed(chunk, &sink).is_ok());
+    let mut history = History::default();
+    let watched =
+        bytes.chunks(chunk_size).all(|chunk| watch.feed(chunk, &mut history, &sink).is_ok());
     (events.take(), listed && list.finish().is_ok(), watched && watch.finish().is_ok())
 }
 

@@ -18,7 +18,7 @@ fn the_node_proxier_role_is_enough_through_a_token_rotation() {
     // An open watch is not checked again.
     wire::reset(&s);
     proxy.settle();
-    wait_for("new watches", || (proxy.metric("rest_client_requests_total") >= 11.0).then_some(()));
+    wait_for("new watches", || (proxy.metric("rest_client_requests_total") >= 13.0).then_some(()));
     s.shift(&s.near, &s.far);
     s.expect_served_by(&s.far);
     load.stop().assert_no_loss();
@@ -36,7 +36,7 @@ fn a_missing_right_is_named_once_and_waited_for() {
         proxy.wait_for_log(&["403", cure, "system:node-proxier"]);
     }
     proxy.wait_for_log(&["grant create on events"]);
-    wait_for("retries", || (proxy.metric("rest_client_requests_total") >= 16.0).then_some(()));
+    wait_for("retries", || (proxy.metric("rest_client_requests_total") >= 7.0).then_some(()));
     assert_eq!(cures.map(|cure| lines_with(&proxy, &cure).len()), [1; 4]);
     let kinds = ["Services", "EndpointSlices", "Nodes", "ServiceCIDRs"];
     let waiting = kinds.map(|kind| format!("the list of {kind}"));

@@ -17,7 +17,7 @@ fn while_the_api_server_is_dead_the_rules_stay_and_the_node_is_healthy() {
         assert_eq!(["/healthz", "/livez", "/readyz"].map(|path| s.health(path).status), [200; 3]);
     });
     assert!(proxy.metric(STALENESS) >= staleness + 4.0);
-    assert_eq!(lines_with(&proxy, "cannot list services").len(), 1);
+    assert_eq!(lines_with(&proxy, "cannot watch services").len(), 1);
 
     // One that starts meanwhile knows of no Service, and must not act on that.
     proxy.restart();
@@ -41,7 +41,7 @@ fn a_watch_into_a_black_hole_is_replaced() {
 #[test]
 fn a_watch_that_is_alive_but_silent_is_replaced() {
     if env::var_os("KUBELANE_FULL").is_none() {
-        return say_skipped("it waits 90 s; set KUBELANE_FULL=1");
+        return say_skipped("it waits 40 s; set KUBELANE_FULL=1");
     }
     outlasts(wire::mute);
 }
@@ -52,7 +52,7 @@ fn after_its_version_is_compacted_it_lists_again_and_misses_nothing() {
     let s = Stage::with_own_server(&["--watch-cache=false", "--etcd-compaction-interval=300ms"]);
     let gone = Service::new("gone", 11);
     s.api.serve(&gone, [&s.near]);
-    let proxy = serving(s.kubelane().flag("--v=3"));
+    let proxy = serving(s.kubelane());
     wire::wait_for_watches(&proxy);
     let load = s.load();
     s.set_token("expired");
@@ -70,9 +70,6 @@ fn after_its_version_is_compacted_it_lists_again_and_misses_nothing() {
     s.expect_served_by(&s.near);
 
     s.set_token(ApiServer::PROXY_TOKENS[0]);
-    for kind in ["services", "endpointslices"] {
-        proxy.wait_for_log(&[&format!("cannot watch {kind}"), "answered 410"]);
-    }
     s.expect_served_by(&s.far);
     expect_soon(&s.client, &cluster_ips(&gone), &["dropped"]);
     load.stop().assert_no_loss();

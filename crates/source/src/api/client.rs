@@ -6,15 +6,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
 use http::{Method, Request, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
-use kube::client::Body;
+use hyper_util::client::legacy::connect::capture_connection;
 use tokio::{sync::Mutex, time::timeout};
 use tracing::{debug, warn};
 
 use super::{
-    ApiError, ConnectError,
+    ApiError, ConnectError, Timing,
+    answer::Answer,
     error::{Refusal, root_cause},
     profile::Profile,
     split::WireError,
@@ -32,8 +32,8 @@ pub struct ClientSettings {
     pub master: Option<String>,
     /// Overrides the kubeconfig's current context.
     pub context: Option<String>,
-    /// How long the server may send nothing before the connection is replaced, and how long a
-    /// credential plugin may run.
+    /// How long the server may send nothing before a request is given up, and how long a credential
+    /// plugin may run. Watches have a [`Timing`] of their own.
     pub idle_limit: Duration,
 }
 
@@ -44,7 +44,7 @@ impl Default for ClientSettings {
             more_kubeconfigs: Vec::new(),
             master: None,
             context: None,
-            // The API server sends a bookmark about once a minute.
+            // The API server gives up on a request after a minute, and says so.
             idle_limit: Duration::from_secs(90),
         }
     }
@@ -52,7 +52,10 @@ impl Default for ClientSettings {
 
 /// A way to the API server. Cheap to clone.
 #[derive(Clone)]
-pub struct Client(Arc<Shared>);
+pub struct Client {
+    shared: Arc<Shared>,
+    pub(super) timing: Timing,
+}
 
 impl Client {
     /// Reads and checks the settings and credentials. It sends nothing, so an API server that is
@@ -63,34 +66,34 @@ impl Client {
         let transport = build(profile.clone(), settings).await?;
         let current = Mutex::new(Current { profile, transport, fingerprint, reload_failed: false });
         let (settings, stats) = (settings.clone(), Stats::new());
-        Ok(Self(Arc::new(Shared { settings, namespace, current, stats })))
+        let shared = Arc::new(Shared { settings, namespace, current, stats });
+        Ok(Self { shared, timing: Timing::default() })
+    }
+
+    pub fn with_timing(self, timing: Timing) -> Self {
+        Self { timing, ..self }
     }
 
     /// The namespace of the kubeconfig's context, or of the pod.
     pub fn namespace(&self) -> Option<&str> {
-        self.0.namespace.as_deref().filter(|name| !name.is_empty())
+        self.shared.namespace.as_deref().filter(|name| !name.is_empty())
     }
 
     pub fn stats(&self) -> &Stats {
-        &self.0.stats
+        &self.shared.stats
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Answer, ApiError> {
-        self.send(Method::GET, path, PROTOBUF, JSON, Vec::new()).await
+        self.send(Call::get(path)).await
     }
 
     pub(crate) async fn post(&self, path: &str, json: Vec<u8>) -> Result<Answer, ApiError> {
-        self.send(Method::POST, path, PROTOBUF, JSON, json).await
+        self.send(Call { method: Method::POST, json, ..Call::get(path) }).await
     }
 
-    pub(super) async fn send(
-        &self,
-        method: Method,
-        path: &str,
-        accept: &str,
-        content_type: &str,
-        json: Vec<u8>,
-    ) -> Result<Answer, ApiError> {
+    pub(super) async fn send(&self, call: Call<'_>) -> Result<Answer, ApiError> {
+        let Call { method, path, accept, content_type, json, gzip, limit } = call;
+        let Transport { http, host, compresses, .. } = self.transport().await;
         let mut request = Request::builder()
             .method(&method)
             .uri(path)
@@ -99,16 +102,19 @@ impl Client {
         if !json.is_empty() {
             request = request.header(header::CONTENT_TYPE, content_type);
         }
-        // Paths are escaped, so only a resource version of absurd length can fail here.
-        let request = request.body(json.into()).map_err(|_| WireError::Malformed)?;
+        if gzip && compresses {
+            request = request.header(header::ACCEPT_ENCODING, "gzip");
+        }
+        // Paths are escaped, so only a name of absurd length can fail here.
+        let mut request = request.body(json.into()).map_err(|_| WireError::Malformed)?;
+        let connection = capture_connection(&mut request);
 
-        let Transport { http, host, .. } = self.transport().await;
-        let (started, idle_limit) = (Instant::now(), self.0.settings.idle_limit);
-        let response = match timeout(idle_limit, http.send(request)).await {
+        let (started, limit) = (Instant::now(), limit.unwrap_or(self.shared.settings.idle_limit));
+        let response = match timeout(limit, http.send(request)).await {
             Ok(response) => response.map_err(|error| root_cause(&error)),
-            Err(_) => Err(format!("nothing came for {idle_limit:?}")),
+            Err(_) => Err(format!("nothing came for {limit:?}")),
         };
-        self.0.stats.note_request(RequestSample {
+        self.shared.stats.note_request(RequestSample {
             code: response.as_ref().ok().map(|response| response.status().as_u16()),
             host: &host,
             method: method.as_str(),
@@ -117,21 +123,27 @@ impl Client {
         let (head, body) =
             response.map_err(|cause| ApiError::Unreachable { host, cause })?.into_parts();
         if head.status.is_success() {
-            return Ok(Answer { body, idle_limit });
+            return Ok(Answer::new(&head.headers, body, limit));
         }
         if head.status == StatusCode::UNAUTHORIZED {
             // The files may be the same while a credential plugin has something new.
-            self.0.current.lock().await.fingerprint.clear();
+            self.shared.current.lock().await.fingerprint.clear();
         }
-        let body = timeout(idle_limit, Limited::new(body, MAX_REFUSAL).collect()).await;
+        if head.status.is_server_error()
+            && let Some(connection) = &*connection.connection_metadata()
+        {
+            // Behind a TCP balancer, only a new connection can lead to a healthy server.
+            connection.poison();
+        }
+        let body = timeout(limit, Limited::new(body, MAX_REFUSAL).collect()).await;
         let body = body.ok().and_then(Result::ok).unwrap_or_default().to_bytes();
         Err(ApiError::Refused(Refusal::from_response(&head, &body)))
     }
 
     /// Requests are few, so each can afford to read the files again.
     async fn transport(&self) -> Transport {
-        let mut current = self.0.current.lock().await;
-        let result = current.reload(&self.0.settings).await;
+        let mut current = self.shared.current.lock().await;
+        let result = current.reload(&self.shared.settings).await;
         if let (Err(error), false) = (&result, current.reload_failed) {
             warn!("going on with the last good API credentials: {error}");
         }
@@ -140,20 +152,29 @@ impl Client {
     }
 }
 
-/// The body of a successful response.
-pub struct Answer {
-    body: Body,
-    idle_limit: Duration,
+/// One request.
+pub(super) struct Call<'a> {
+    pub method: Method,
+    pub path: &'a str,
+    pub accept: &'a str,
+    pub content_type: &'a str,
+    pub json: Vec<u8>,
+    /// Whether to ask for a compressed answer.
+    pub gzip: bool,
+    /// Replaces the settings' `idle_limit`.
+    pub limit: Option<Duration>,
 }
 
-impl Answer {
-    /// The next bytes, or `None` at the end.
-    pub async fn chunk(&mut self) -> Result<Option<Bytes>, ApiError> {
-        match timeout(self.idle_limit, self.body.frame()).await {
-            Ok(Some(Ok(frame))) => Ok(Some(frame.into_data().unwrap_or_default())),
-            Ok(Some(Err(error))) => Err(ApiError::Broken(root_cause(&error))),
-            Ok(None) => Ok(None),
-            Err(_) => Err(ApiError::Silent(self.idle_limit)),
+impl<'a> Call<'a> {
+    pub fn get(path: &'a str) -> Self {
+        Self {
+            method: Method::GET,
+            path,
+            accept: PROTOBUF,
+            content_type: JSON,
+            json: Vec::new(),
+            gzip: false,
+            limit: None,
         }
     }
 }
@@ -203,5 +224,5 @@ async fn build(
 }
 
 pub const JSON: &str = "application/json";
-pub const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 const MAX_REFUSAL: usize = 64 << 10;

@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::{
     error::{ApiError, Refusal},
+    history::{History, LastChange},
     split::{FrameSplitter, ListPart, ListSplitter, WireError, unwrap_envelope},
 };
 use crate::{
@@ -19,27 +20,40 @@ use crate::{
 pub struct ListDecoder<R> {
     splitter: ListSplitter,
     /// The list's resource version, which comes before its items.
-    pub version: Option<String>,
+    pub version: Option<u64>,
+    /// The item that changed last.
+    pub newest: LastChange,
     kind: PhantomData<R>,
 }
 
 impl<R: Listed> ListDecoder<R> {
     pub fn new() -> Self {
-        Self { splitter: ListSplitter::default(), version: None, kind: PhantomData }
+        Self {
+            splitter: ListSplitter::default(),
+            version: None,
+            newest: LastChange::default(),
+            kind: PhantomData,
+        }
     }
 
     pub fn feed(&mut self, chunk: &[u8], sink: &impl Fn(Change<R>)) -> Result<(), WireError> {
         self.splitter.push(chunk);
         while let Some(part) = self.splitter.next_part()? {
             match part {
-                ListPart::Item(item) => sink(read_object::<R>(item)?.0),
+                ListPart::Item(item) => {
+                    let (change, version) = read_object::<R>(item.clone())?;
+                    if version > self.newest.version {
+                        self.newest.set(version, &item, false);
+                    }
+                    sink(change);
+                }
                 ListPart::Metadata(bytes) => {
                     let metadata: ListMetadata = decode(bytes)?;
                     // We ask for no pages, and one page must not pass for the whole list.
-                    if metadata.resource_version.is_empty() || !metadata.next_page.is_empty() {
+                    if !metadata.next_page.is_empty() {
                         return Err(WireError::Malformed);
                     }
-                    self.version = Some(metadata.resource_version);
+                    self.version = Some(metadata.version()?);
                 }
             }
         }
@@ -55,38 +69,40 @@ impl<R: Listed> ListDecoder<R> {
 
 pub struct WatchDecoder<R> {
     splitter: FrameSplitter,
-    /// The resource version of the last event or bookmark.
-    pub version: Option<String>,
     kind: PhantomData<R>,
 }
 
 impl<R: Listed> WatchDecoder<R> {
     pub fn new() -> Self {
-        Self { splitter: FrameSplitter::default(), version: None, kind: PhantomData }
+        Self { splitter: FrameSplitter::default(), kind: PhantomData }
     }
 
-    pub fn feed(&mut self, chunk: &[u8], sink: &impl Fn(Change<R>)) -> Result<(), ApiError> {
+    /// Gives `sink` the changes that are new to `history`.
+    pub fn feed(
+        &mut self,
+        chunk: &[u8],
+        history: &mut History,
+        sink: &impl Fn(Change<R>),
+    ) -> Result<(), ApiError> {
         self.splitter.push(chunk);
         while let Some(frame) = self.splitter.next_frame()? {
             let frame: Frame = decode(frame)?;
             let object = unwrap_envelope(&frame.object.raw)?;
-            let version = match &frame.r#type[..] {
-                b"ADDED" | b"MODIFIED" => {
-                    let (change, version) = read_object::<R>(object)?;
-                    sink(change);
-                    version
-                }
+            let (change, version) = match &frame.r#type[..] {
+                b"ADDED" | b"MODIFIED" => read_object::<R>(object.clone())?,
                 b"DELETED" => {
-                    let wire::Object { metadata } = decode(object)?;
-                    sink(Change::Delete(name_of(&metadata)));
-                    metadata.resource_version
+                    let wire::Object { metadata } = decode(object.clone())?;
+                    (Change::Delete(name_of(&metadata)), version_of(&metadata))
                 }
-                b"BOOKMARK" => decode::<wire::Object>(object)?.metadata.resource_version,
+                b"BOOKMARK" => {
+                    history.bookmark(version_of(&decode::<wire::Object>(object)?.metadata))?;
+                    continue;
+                }
                 b"ERROR" => return Err(ApiError::Refused(Refusal::from_status(decode(object)?))),
                 _ => return Err(WireError::Malformed.into()),
             };
-            if !version.is_empty() {
-                self.version = Some(version);
+            if history.change(version, &object, matches!(change, Change::Delete(_)))? {
+                sink(change);
             }
         }
         Ok(())
@@ -97,32 +113,43 @@ impl<R: Listed> WatchDecoder<R> {
     }
 }
 
+#[derive(Message)]
+pub struct ListMetadata {
+    #[prost(string, tag = "2")]
+    resource_version: String,
+    #[prost(string, tag = "3")]
+    next_page: String,
+}
+
+impl ListMetadata {
+    pub fn version(&self) -> Result<u64, WireError> {
+        self.resource_version.parse().map_err(|_| WireError::Malformed)
+    }
+}
+
 /// Gives the object's change and resource version. It fails only when even the name is unreadable.
-fn read_object<R: Listed>(bytes: Bytes) -> Result<(Change<R>, String), WireError> {
+fn read_object<R: Listed>(bytes: Bytes) -> Result<(Change<R>, u64), WireError> {
     match R::decode(bytes.clone()) {
         Ok(object) => {
-            let version = object.metadata().resource_version.clone();
+            let version = version_of(object.metadata());
             Ok((Change::Apply(object), version))
         }
         Err(error) => {
             let wire::Object { metadata } = decode(bytes)?;
             let name = name_of(&metadata);
             warn!("{} {name}: {error}; {KEEPING}", R::NAME);
-            Ok((Change::Keep(name), metadata.resource_version))
+            Ok((Change::Keep(name), version_of(&metadata)))
         }
     }
 }
 
-fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, WireError> {
-    M::decode(bytes).map_err(WireError::Decode)
+/// The versions of built-in kinds are etcd's revisions. An object without one gets zero.
+fn version_of(metadata: &wire::Metadata) -> u64 {
+    metadata.resource_version.parse().unwrap_or(0)
 }
 
-#[derive(Message)]
-struct ListMetadata {
-    #[prost(string, tag = "2")]
-    resource_version: String,
-    #[prost(string, tag = "3")]
-    next_page: String,
+pub fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, WireError> {
+    M::decode(bytes).map_err(WireError::Decode)
 }
 
 #[derive(Message)]

@@ -30,8 +30,12 @@ pub enum ApiError {
     Unreachable { host: String, cause: String },
     #[error("the connection broke: {0}")]
     Broken(String),
-    #[error("the API server sent nothing for {0:?}")]
+    #[error("the API server sent nothing for {0:.0?}")]
     Silent(Duration),
+    #[error("the API server's history is not the one that was followed, as after a restore")]
+    Diverged,
+    #[error("the watch did not begin with the change that it was asked to repeat")]
+    NotRepeated,
     #[error(transparent)]
     Refused(Refusal),
     #[error(transparent)]

@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::{
     ApiError, Client, Watcher,
-    client::{Answer, JSON, PROTOBUF},
+    answer::Answer,
+    client::{Call, JSON},
     name_selector,
     split::{MAX_OBJECT, WireError, unwrap_envelope},
     url_escape,
@@ -20,6 +21,7 @@ use crate::{Progress, wire::Listed};
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
     namespace: Option<String>,
+    name: Option<String>,
     parameters: Vec<String>,
 }
 
@@ -28,9 +30,8 @@ impl Selection {
         Self { namespace: Some(namespace.into()), ..self }
     }
 
-    pub fn named(mut self, name: &str) -> Self {
-        self.parameters.push(name_selector(name));
-        self
+    pub fn named(self, name: &str) -> Self {
+        Self { name: Some(name.into()), ..self }
     }
 
     pub fn fields(mut self, selector: &str) -> Self {
@@ -43,13 +44,19 @@ impl Selection {
         self
     }
 
+    /// Keeps the namespace and the name, on which a reader's rights may depend.
+    pub(super) fn without_filters(&self) -> Self {
+        Self { parameters: Vec::new(), ..self.clone() }
+    }
+
     pub(super) fn url<R: Listed>(&self, query: Option<String>) -> String {
         let api = match R::GROUP {
             "" => "api".into(),
             group => format!("apis/{group}"),
         };
         let scope = self.namespace.as_ref().map(|name| format!("/namespaces/{}", url_escape(name)));
-        let parameters: Vec<_> = self.parameters.iter().cloned().chain(query).collect();
+        let name = self.name.as_deref().map(name_selector);
+        let parameters: Vec<_> = self.parameters.iter().cloned().chain(name).chain(query).collect();
         format!("/{api}/v1{}/{}?{}", scope.unwrap_or_default(), R::RESOURCE, parameters.join("&"))
     }
 }
@@ -78,13 +85,15 @@ impl Client {
         selection: &Selection,
         sink: impl Fn(Change<R>),
     ) -> Result<(), ApiError> {
-        Watcher::new(self, selection, &Progress::default(), &sink).list().await
+        Watcher::new(self, selection, &Progress::default(), &sink).list(None).await
     }
 
     /// Gives the object as the patch left it.
     pub async fn patch<R: Listed>(&self, patch: &Patch) -> Result<R, ApiError> {
-        let (kind, body) = ("application/strategic-merge-patch+json", patch.body.to_string());
-        let answer = self.send(Method::PATCH, &patch.path, PROTOBUF, kind, body.into()).await?;
+        let content_type = "application/strategic-merge-patch+json";
+        let (method, json) = (Method::PATCH, patch.body.to_string().into());
+        let answer =
+            self.send(Call { method, content_type, json, ..Call::get(&patch.path) }).await?;
         Ok(R::decode(unwrap_envelope(&whole(answer).await?)?).map_err(WireError::Decode)?)
     }
 
@@ -95,9 +104,11 @@ impl Client {
         path: &str,
         body: Option<&Value>,
     ) -> Result<Value, ApiError> {
-        let kind = if method == Method::PATCH { "application/merge-patch+json" } else { JSON };
-        let body = body.map(Value::to_string).unwrap_or_default();
-        let answer = whole(self.send(method, path, JSON, kind, body.into()).await?).await?;
+        let content_type =
+            if method == Method::PATCH { "application/merge-patch+json" } else { JSON };
+        let json = body.map(Value::to_string).unwrap_or_default().into();
+        let call = Call { method, accept: JSON, content_type, json, ..Call::get(path) };
+        let answer = whole(self.send(call).await?).await?;
         let object = serde_json::from_slice(&answer).map_err(|_| WireError::Malformed)?;
         Ok(Value::Object(object))
     }

@@ -1,8 +1,13 @@
 //! Builds the HTTP client for a profile: TCP, an optional proxy, TLS and authentication.
 
-use std::{net::IpAddr, time::Duration};
+use std::time::Duration;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Uri;
+use hyper_rustls::{
+    FixedServerNameResolver, HttpsConnectorBuilder, builderstates::WantsProtocols2,
+};
+use hyper_timeout::TimeoutConnector;
 use hyper_util::{
     client::{
         legacy::{
@@ -21,6 +26,7 @@ use kube::{
         AuthInfo, Context, Kubeconfig, KubeconfigError, NamedAuthInfo, NamedCluster, NamedContext,
     },
 };
+use kubelane_https::{ProxyEnvironment, TlsError, Trust, client_config};
 use secrecy::ExposeSecret;
 use tower::{BoxError, ServiceBuilder};
 
@@ -31,6 +37,8 @@ pub struct Transport {
     pub http: kube::Client,
     /// The server's host and port.
     pub host: String,
+    /// False with the kubeconfig's `disable-compression`.
+    pub compresses: bool,
     /// When a plugin's credentials run out.
     expires: Option<Timestamp>,
 }
@@ -52,20 +60,22 @@ impl Transport {
         if provided.chain(given).any(|text| text.contains(char::is_control)) {
             return Err(profile.invalid("its token holds a line break or a control character"));
         }
-        if config.root_cert.as_ref().is_some_and(Vec::is_empty) {
-            return Err(profile.invalid("its certificate-authority holds no PEM certificate"));
-        }
+        let tls = tls(profile, &user, &config)?;
         let http = match find_proxy(profile, &config.cluster_url)? {
-            None => config
-                .rustls_https_connector_with_connector(tcp())
-                .and_then(|connector| assemble(&config, connector, idle_limit)),
-            Some(proxy) => config
-                .rustls_https_connector_with_connector(tunnel(&proxy))
-                .and_then(|connector| assemble(&config, connector, idle_limit)),
+            None => {
+                let mut connector = TimeoutConnector::new(tls.wrap_connector(tcp()));
+                connector.set_connect_timeout(Some(HANDSHAKE_LIMIT));
+                assemble(&config, connector, idle_limit)
+            }
+            Some(proxy) => {
+                let mut connector = TimeoutConnector::new(tls.wrap_connector(tunnel(&proxy)));
+                connector.set_connect_timeout(Some(HANDSHAKE_LIMIT));
+                assemble(&config, connector, idle_limit)
+            }
         };
         let http = http.map_err(|error| unusable(root_cause(&error)))?;
         let host = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
-        Ok(Self { http, host, expires })
+        Ok(Self { http, host, compresses: !config.disable_compression, expires })
     }
 
     pub fn is_expiring(&self) -> bool {
@@ -87,22 +97,52 @@ fn to_config(profile: &Profile, user: AuthInfo) -> Result<Config, KubeconfigErro
     })
 }
 
+/// `kube`'s own TLS settings refuse certificates that kube-proxy and kubectl accept.
+fn tls(
+    profile: &Profile,
+    user: &AuthInfo,
+    config: &Config,
+) -> Result<HttpsConnectorBuilder<WantsProtocols2>, ConnectError> {
+    // What is not base64 holds no PEM either, and is reported as that.
+    let decode = |data: &str| BASE64_STANDARD.decode(data).unwrap_or_default();
+    let roots = profile.cluster.certificate_authority_data.as_deref().map(decode);
+    let trust = match &roots {
+        _ if config.accept_invalid_certs => Trust::Anyone,
+        Some(pem) => Trust::Roots(pem),
+        None if config.cluster_url.scheme_str() == Some("https") => Trust::System,
+        // Plain HTTP shakes no hands, and must not need the system's roots.
+        None => Trust::Anyone,
+    };
+    let key = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
+    let parts = [user.client_certificate_data.as_deref(), key].into_iter().flatten();
+    let identity = parts.map(decode).reduce(|chain, key| [chain, key].join(&b'\n'));
+    let tls = client_config(trust, identity.as_deref()).map_err(|error| {
+        profile.invalid(match error {
+            TlsError::NoRoots => "its certificate-authority holds no PEM certificate".into(),
+            TlsError::NoSystemRoots => format!("it names no certificate-authority, and {error}"),
+            _ => format!("cannot use its credentials: {error}"),
+        })
+    })?;
+    let mut builder = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    if let Some(name) = config.tls_server_name.clone() {
+        let name =
+            name.try_into().map_err(|_| profile.invalid("its tls-server-name is no name"))?;
+        builder = builder.with_server_name_resolver(FixedServerNameResolver::new(name));
+    }
+    Ok(builder.enable_http1())
+}
+
 /// The kubeconfig's `proxy-url`, else `HTTPS_PROXY` less `NO_PROXY` and loopback, as in Go.
 fn find_proxy(profile: &Profile, server: &Uri) -> Result<Option<Intercept>, ConnectError> {
-    let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
-    let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let environment = ProxyEnvironment::read();
+    let is_direct = server.scheme_str() != Some("https")
+        || environment
+            .bypasses(server.host().unwrap_or_default(), server.port_u16().unwrap_or(443));
     let given = profile.cluster.proxy_url.as_deref().filter(|url| !url.is_empty());
-    let matcher = match given {
-        Some(url) => Matcher::builder().all(url).build(),
-        None if is_loopback || server.scheme_str() != Some("https") => return Ok(None),
-        None => {
-            let variable = |name: &str| {
-                let values = [name, &name.to_lowercase()].map(std::env::var);
-                values.into_iter().flatten().find(|value| !value.is_empty()).unwrap_or_default()
-            };
-            Matcher::builder().https(variable("HTTPS_PROXY")).no(variable("NO_PROXY")).build()
-        }
+    let Some(url) = given.or(environment.proxy("https").filter(|_| !is_direct)) else {
+        return Ok(None);
     };
+    let matcher = Matcher::builder().all(url).build();
     match matcher.intercept(server) {
         Some(proxy) if proxy.uri().scheme_str() == Some("http") => Ok(Some(proxy)),
         None if given.is_none() => Ok(None),
@@ -121,7 +161,7 @@ fn tunnel(proxy: &Intercept) -> Tunnel<HttpConnector> {
     }
 }
 
-/// A peer that has vanished is noticed within 25 seconds.
+/// A peer that has vanished is noticed within [`DEAD_PEER`].
 fn tcp() -> HttpConnector {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
@@ -132,7 +172,7 @@ fn tcp() -> HttpConnector {
     tcp.set_keepalive_retries(Some(3));
     // Keepalive does not run while a request is unacknowledged.
     #[cfg(target_os = "linux")]
-    tcp.set_tcp_user_timeout(Some(Duration::from_secs(25)));
+    tcp.set_tcp_user_timeout(Some(DEAD_PEER));
     tcp
 }
 
@@ -157,4 +197,7 @@ fn assemble(
     Ok(kube::Client::new(service, "default"))
 }
 
+pub const DEAD_PEER: Duration = Duration::from_secs(25);
+/// For TCP, a tunnel and TLS together. A balancer accepts connections for a server that hangs.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const RENEW_AHEAD: SignedDuration = SignedDuration::from_secs(10);

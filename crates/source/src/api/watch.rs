@@ -1,4 +1,10 @@
 //! Lists one kind, then watches it, and mends whatever breaks.
+//!
+//! A watch that is accepted proves little. The server may hang, be cut off from etcd, or have come
+//! back from a backup, and each of those looks like a cluster in which nothing happens. So a watch
+//! is short and must end on time. After one that breaks, and after a long quiet, two small requests
+//! verify that the server is current and that its [`History`] is the one that was followed. Only if
+//! they cannot show that is there a full list.
 
 use std::{
     convert::Infallible,
@@ -10,7 +16,8 @@ use kubelane_model::Change;
 use tracing::{debug, info, warn};
 
 use super::{
-    ApiError, Backoff, Client, ListDecoder, Selection, WatchDecoder, split::WireError, url_escape,
+    ApiError, Client, History, ListDecoder, Selection, WatchDecoder, backoff::WatchBackoff,
+    client::Call, probe::probe, split::WireError,
 };
 use crate::{Kind, Progress, wire::Listed};
 
@@ -19,15 +26,24 @@ pub struct Watcher<'a, R, S> {
     selection: &'a Selection,
     progress: &'a Progress,
     sink: &'a S,
-    /// The proxy runs on every node, so it lists from the server's cache, and it can do without
-    /// some kinds. Any other reader gets consistent lists.
+    /// The proxy runs on every node, so after its first list it lists from the server's cache, and
+    /// it can do without some kinds. Any other reader always gets consistent lists.
     proxy_kind: Option<Kind>,
-    /// The newest resource version that the sink has heard from; `0` for none. It is `None` when
-    /// the server has disowned ours, so that only a consistent read is sure not to be older.
-    version: Option<String>,
-    must_list: bool,
-    backoff: Backoff,
+    history: History,
+    next: Step,
+    /// Since when the server may have been down, until it is verified or listed.
+    away_since: Option<Instant>,
+    /// Whether the last list ran out of time.
+    list_was_slow: bool,
+    backoff: WatchBackoff,
     kind: PhantomData<R>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    List,
+    Watch,
+    Verify,
 }
 
 impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
@@ -37,17 +53,18 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         progress: &'a Progress,
         sink: &'a S,
     ) -> Self {
-        let (version, backoff, kind) = (Some("0".into()), Backoff::default(), PhantomData);
         Self {
             client,
             selection,
             progress,
             sink,
             proxy_kind: None,
-            version,
-            must_list: true,
-            backoff,
-            kind,
+            history: History::default(),
+            next: Step::List,
+            away_since: None,
+            list_was_slow: false,
+            backoff: WatchBackoff::default(),
+            kind: PhantomData,
         }
     }
 
@@ -57,10 +74,18 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
 
     pub async fn run(mut self) -> Infallible {
         loop {
-            let server_was_ready = self.services_are_listed();
-            let result = if self.must_list { self.list().await } else { self.watch().await };
-            let Err(error) = result else { continue };
-            let wait = self.recover(&error);
+            let (server_was_ready, started) = (self.services_are_listed(), Instant::now());
+            let result = match self.next {
+                Step::List => self.list_promptly().await,
+                Step::Watch => self.watch(Start::Resume).await,
+                Step::Verify => self.verify().await,
+            };
+            let Err(error) = result else {
+                // This lets the connection return to the pool, so the next request opens none.
+                tokio::task::yield_now().await;
+                continue;
+            };
+            let wait = self.recover(&error, started);
             if self.is_withheld(&error) && !self.progress.is_listed() {
                 // A server that is starting refuses everything for a moment. That is no reason
                 // to write rules without the Node, so ask again once it has answered for Services.
@@ -85,15 +110,27 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         self.proxy_kind.is_some_and(Kind::is_optional) && matches!(error.code(), Some(403 | 404))
     }
 
-    pub async fn list(&mut self) -> Result<(), ApiError> {
-        // With a version and no page size, the server answers from its cache.
-        let query = self.proxy_kind.and(self.version.as_deref()).map(|version| {
-            format!("resourceVersion={}&resourceVersionMatch=NotOlderThan", url_escape(version))
-        });
+    /// A server that says nothing is left as soon as it would be during a watch. It may be only
+    /// slow, so the next try waits for as long as any request does.
+    async fn list_promptly(&mut self) -> Result<(), ApiError> {
+        let (started, limit) = (Instant::now(), self.client.timing.longest_silence());
+        let result = self.list(Some(limit).filter(|_| !self.list_was_slow)).await;
+        self.list_was_slow = result.is_err() && started.elapsed() >= limit;
+        result
+    }
+
+    pub async fn list(&mut self, limit: Option<Duration>) -> Result<(), ApiError> {
+        // With a version and no page size, the server answers from its cache. With neither, the
+        // list is consistent: a cache that lags could lack Services that the kernel still serves.
+        let query = self
+            .proxy_kind
+            .and(self.history.version())
+            .map(|version| format!("resourceVersion={version}&resourceVersionMatch=NotOlderThan"));
         if self.proxy_kind.is_none() {
             (self.sink)(Change::ListStart);
         }
-        let mut answer = self.client.get(&self.selection.url::<R>(query)).await?;
+        let url = self.selection.url::<R>(query);
+        let mut answer = self.client.send(Call { gzip: true, limit, ..Call::get(&url) }).await?;
         if self.proxy_kind.is_some() {
             (self.sink)(Change::ListStart);
         }
@@ -101,45 +138,99 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         while let Some(chunk) = answer.chunk().await? {
             let fed = decoder.feed(&chunk, self.sink);
             // Even a list that breaks off moves the sink forward in time.
-            if decoder.version.is_some() {
-                self.version.clone_from(&decoder.version);
+            if let Some(version) = decoder.version {
+                self.history.begin_list(version);
             }
             fed?;
         }
         decoder.finish()?;
+        self.history.end_list(decoder.newest);
         self.end_list();
-        self.must_list = false;
+        (self.next, self.away_since) = (Step::Watch, None);
         Ok(())
     }
 
-    async fn watch(&mut self) -> Result<(), ApiError> {
-        let query = format!(
-            "watch=true&allowWatchBookmarks=true&resourceVersion={}&timeoutSeconds={}",
-            url_escape(self.version.as_deref().unwrap_or_default()),
-            fastrand::u32(WATCH_SECONDS),
-        );
-        let mut answer = self.client.get(&self.selection.url::<R>(Some(query))).await?;
-        let (started, progress) = (Instant::now(), self.progress);
-        progress.note_contact();
-        if progress.set_problem(None) {
+    /// Goes on watching if the server is current and has our history. Otherwise a list comes next.
+    async fn verify(&mut self) -> Result<(), ApiError> {
+        let timing = self.client.timing;
+        let present = probe::<R>(self.client, self.selection, self.history.last_change()).await?;
+        if self.history.version().is_some_and(|ours| present.version < ours) {
+            return Err(ApiError::Diverged);
+        }
+        tokio::task::yield_now().await;
+        if self.history.last_change().is_some() {
+            match self.watch(Start::Replay).await {
+                // The server's cache does not reach back so far. It began after our last change, or
+                // has been filled by changes that we do not select.
+                Err(error) if error.code() == Some(410) && self.history.is_replaying() => {}
+                ended => return ended,
+            }
+            tokio::task::yield_now().await;
+        }
+        // That leaves weaker evidence: the object is as we left it, and there was no time to
+        // restore a backup and to write it up to our version.
+        if present.agrees && self.away_since.is_none_or(|since| since.elapsed() < timing.blip) {
+            return self.watch(Start::Verified).await;
+        }
+        debug!("listing {} again, as the API server's history may have changed", R::RESOURCE);
+        self.next = Step::List;
+        Ok(())
+    }
+
+    /// Ends well only when the server ends the watch on time.
+    async fn watch(&mut self, start: Start) -> Result<(), ApiError> {
+        let timing = self.client.timing;
+        let (version, length) = (self.history.start(start == Start::Replay), timing.watch_length());
+        let url = self.selection.url::<R>(Some(format!(
+            "watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={}",
+            length.as_secs(),
+        )));
+        // Some proxies hold the headers back until the first event.
+        let limit = if start == Start::Replay { timing.verify } else { length + timing.grace };
+        let started = Instant::now();
+        let mut answer = self.client.send(Call { limit: Some(limit), ..Call::get(&url) }).await?;
+        let (accepted, mut decoder) = (Instant::now(), WatchDecoder::<R>::new());
+        if start != Start::Replay {
+            self.note_watching(start == Start::Verified);
+        }
+        loop {
+            let (was_replaying, version) = (self.history.is_replaying(), self.history.version());
+            let left = length.saturating_sub(accepted.elapsed()) + timing.grace;
+            let chunk = answer.chunk_within(if was_replaying { timing.verify } else { left }).await;
+            let chunk = match chunk {
+                Ok(Some(chunk)) => chunk,
+                Err(ApiError::Silent(_)) if was_replaying => return Err(ApiError::NotRepeated),
+                Ok(None) => break,
+                Err(error) => return Err(error),
+            };
+            let fed = decoder.feed(&chunk, &mut self.history, self.sink);
+            // A server that is cut off from etcd still sends bookmarks, but none that is newer.
+            if was_replaying != self.history.is_replaying() || version < self.history.version() {
+                self.note_watching(true);
+            }
+            fed?;
+        }
+        decoder.finish()?;
+        // The margin is for the two clocks.
+        if started.elapsed() < length.mul_f64(0.95) {
+            return Err(ApiError::Broken("the watch ended early".into()));
+        }
+        if self.history.is_replaying() {
+            return Err(ApiError::NotRepeated);
+        }
+        let is_in_doubt = self.progress.staleness() > timing.quiet;
+        self.next = if is_in_doubt { Step::Verify } else { Step::Watch };
+        Ok(())
+    }
+
+    fn note_watching(&mut self, is_current: bool) {
+        (self.next, self.away_since) = (Step::Watch, None);
+        if is_current {
+            self.progress.note_contact();
+        }
+        if self.progress.set_problem(None) {
             info!("watching {} again", R::RESOURCE);
         }
-        let mut decoder = WatchDecoder::<R>::new();
-        let ended = async {
-            while let Some(chunk) = answer.chunk().await? {
-                decoder.feed(&chunk, self.sink)?;
-                progress.note_contact();
-            }
-            Ok(decoder.finish()?)
-        };
-        let ended = ended.await;
-        self.version = decoder.version.or(self.version.take());
-        if started.elapsed() >= HEALTHY_WATCH {
-            self.backoff.reset();
-        } else if ended.is_ok() {
-            tokio::time::sleep(self.backoff.next(MAX_WAIT, None)).await;
-        }
-        ended
     }
 
     fn end_list(&self) {
@@ -148,45 +239,67 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         (self.sink)(Change::ListEnd);
     }
 
-    /// Reports a failure, chooses the next request, and says how long to wait before it.
-    fn recover(&mut self, error: &ApiError) -> Duration {
-        let (progress, was_listing) = (self.progress, self.must_list);
+    /// Reports the failure of a step that began at `started`, chooses the next step, and says how
+    /// long to wait before it.
+    fn recover(&mut self, error: &ApiError, started: Instant) -> Duration {
+        let (progress, was_listing, now) = (self.progress, self.next == Step::List, Instant::now());
         let verb = if was_listing { "list" } else { "watch" };
         let cure = cure::<R>(self.proxy_kind, error);
         let problem = format!("cannot {verb} {}: {error}{cure}", R::RESOURCE);
-        // A watch may be quiet, cut or too old with nothing amiss: the next request will tell.
-        let is_routine = match error {
-            ApiError::Silent(_) | ApiError::Broken(_) => !was_listing,
-            _ => error.is_bad_version() && self.version.is_some(),
-        };
+        // A watch may be cut or too old with nothing amiss: the next request will tell.
+        let is_cut = self.next == Step::Watch
+            && matches!(error, ApiError::Broken(_) | ApiError::Wire(WireError::CutShort));
+        let is_routine = is_cut || error.is_bad_version() && self.history.version().is_some();
         if !is_routine && progress.set_problem(Some(problem.clone())) {
             warn!("{problem}");
         } else {
             debug!("{problem}");
         }
 
-        if was_listing && error.is_bad_version() {
-            self.version = None;
+        if matches!(error, ApiError::Diverged) || was_listing && error.is_bad_version() {
+            self.history = History::default();
         }
-        self.must_list |= needs_list(error);
-        let is_withheld = self.is_withheld(error);
+        // A server that asks for patience is up. One that said nothing may have been down since
+        // the request began.
+        if error.code() != Some(429) {
+            self.away_since.get_or_insert(if is_cut || error.code().is_some() {
+                now
+            } else {
+                started
+            });
+        }
         // A kind that an older cluster lacks is as fresh as it can be.
-        if is_withheld && self.version.as_deref() == Some("0") {
+        if self.is_withheld(error) && self.history.version().is_none() {
             progress.note_contact();
         }
-        let cap = if is_withheld { MAX_WAIT_WHEN_WITHHELD } else { MAX_WAIT };
-        self.backoff.next(cap, error.retry_after())
+        let was_watching = self.next == Step::Watch && now - started >= HEALTHY_WATCH;
+        self.next = if was_listing || needs_list(error) { Step::List } else { Step::Verify };
+        if was_watching && (is_cut || matches!(error, ApiError::Silent(_))) {
+            return Duration::ZERO;
+        }
+        self.backoff.next(&self.client.timing, error.retry_after(), now)
     }
+}
+
+/// Where a watch starts.
+#[derive(Clone, Copy, PartialEq)]
+enum Start {
+    /// Where the last one, or the list, ended.
+    Resume,
+    /// The same, on a server that has just been found current.
+    Verified,
+    /// Just before the last change, which the server must repeat.
+    Replay,
 }
 
 /// Whether a watch that failed so cannot be resumed.
 fn needs_list(error: &ApiError) -> bool {
     match error {
-        ApiError::Silent(_) | ApiError::Broken(_) | ApiError::Wire(WireError::CutShort) => false,
+        ApiError::Silent(_) | ApiError::Broken(_) | ApiError::Unreachable { .. } => false,
+        ApiError::Wire(WireError::CutShort) => false,
         // The same frame would come again.
         ApiError::Wire(_) => true,
-        // It may come back from a backup, and then a watch from our version would hear nothing.
-        ApiError::Unreachable { .. } => true,
+        ApiError::Diverged | ApiError::NotRepeated => true,
         ApiError::Refused(_) => error.is_bad_version(),
     }
 }
@@ -203,14 +316,11 @@ fn cure<R: Listed>(proxy_kind: Option<Kind>, error: &ApiError) -> String {
         Some(404) if proxy_kind == Some(Kind::ServiceCidr) => {
             "; before Kubernetes 1.33 that is normal, and unused cluster IPs go unblocked".into()
         }
-        Some(404) => "; check that the address is an API server's, of version 1.21 or later".into(),
+        Some(404) => "; check that the address is an API server's, of version 1.27 or later".into(),
         _ => String::new(),
     }
 }
 
-const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
-/// A watch that ends sooner is followed by a longer wait than the last.
+/// A watch that is cut sooner counts as a failure, and is followed by a wait.
 const HEALTHY_WATCH: Duration = Duration::from_secs(1);
 const READINESS_POLL: Duration = Duration::from_millis(20);
-const MAX_WAIT: Duration = Duration::from_secs(5);
-const MAX_WAIT_WHEN_WITHHELD: Duration = Duration::from_secs(30);

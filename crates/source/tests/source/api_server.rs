@@ -4,17 +4,20 @@ use std::{
     fs::{self, File},
     path::{Path, PathBuf},
     process::Command,
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use kubelane_model::{Change, Event, Name, samples::tracker};
-use kubelane_source::{EventType, Kind, ObjectRef, read_manifests};
+use kubelane_source::{EventType, Kind, ObjectRef, Timing, read_manifests};
 use kubelane_testbed::{ApiServer, eventually, find_program, scratch_dir};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SigningKey,
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::follower::{Follower, NODE, PATIENCE, describe, replace, write_kubeconfig};
+use crate::follower::{BRIEF, Follower, NODE, PATIENT, describe, replace, write_kubeconfig};
 
 #[test]
 fn the_api_server_and_files_say_the_same() {
@@ -40,7 +43,7 @@ fn the_api_server_and_files_say_the_same() {
     let [from_files, _] = node.read_both_ways(&root.join("tests/source/sample.yaml"), NODE);
     assert_eq!(objects(from_files).len(), 4);
 
-    let follower = node.follow(NODE, PATIENCE);
+    let follower = node.follow(NODE, PATIENT);
     follower.lists();
     api.apply(&service("foreign", 21));
     api.apply(&foreign);
@@ -72,7 +75,7 @@ fn the_source_outlasts_rotations_compaction_and_a_restart() {
     rotate_certificates(&server, &authority);
 
     let node = Node::with_token(&server, "expired");
-    let follower = node.follow(NODE, Duration::from_secs(2));
+    let follower = node.follow(NODE, BRIEF);
     follower.problem(Kind::Service, "check that the token or client certificate is valid");
     node.write("token", ApiServer::POWERLESS_TOKEN);
     follower.problem(Kind::Service, "grant list and watch on services, as the ClusterRole");
@@ -107,16 +110,19 @@ fn rotate_certificates(server: &ApiServer, authority: &Authority) {
     let node = Node::new(server, json!({"client-certificate": "me.pem", "client-key": "me.pem"}));
     node.write("ca.crt", authority.pem());
     node.write("me.pem", identity("stranger", authority));
-    let follower = node.follow(NODE, PATIENCE);
+    let follower = node.follow(NODE, PATIENT);
     follower.problem(Kind::Service, "check the kubeconfig's certificate-authority");
     node.trust_server();
     follower.problem(Kind::Service, "User \"stranger\" cannot list");
     node.write("me.pem", identity("node-proxy", authority));
     follower.expect(&["start", "apply kubernetes", "end"]);
+
+    node.write("me.pem", version_1_identity("node-proxy", authority));
+    node.follow(NODE, PATIENT).expect(&["start", "apply kubernetes", "end"]);
 }
 
 /// The files with which a node reaches the server.
-struct Node<'a> {
+pub struct Node<'a> {
     server: &'a ApiServer,
     kubeconfig: PathBuf,
     folder: TempDir,
@@ -132,7 +138,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    fn with_token(server: &'a ApiServer, token: &str) -> Self {
+    pub fn with_token(server: &'a ApiServer, token: &str) -> Self {
         let node = Self::new(server, json!({"tokenFile": "token"}));
         node.write("token", token);
         node.trust_server();
@@ -143,12 +149,12 @@ impl<'a> Node<'a> {
         self.write("ca.crt", fs::read(self.server.ca_file()).unwrap());
     }
 
-    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         replace(self.folder.path(), name, contents);
     }
 
-    fn follow(&self, node: &'static str, idle_limit: Duration) -> Follower {
-        self.server.namespace.enter(|| Follower::api(&self.kubeconfig, node, idle_limit)).unwrap()
+    pub fn follow(&self, node: &'static str, timing: Timing) -> Follower {
+        self.server.namespace.enter(|| Follower::api(&self.kubeconfig, node, timing)).unwrap()
     }
 
     /// Applies the file. Gives its events and the server's, having checked that they agree.
@@ -159,7 +165,7 @@ impl<'a> Node<'a> {
             items.iter().for_each(|item| self.server.api().apply(item));
         }
         // The server's cache may lag behind the writes.
-        let listed = || self.follow(node, PATIENCE).lists();
+        let listed = || self.follow(node, PATIENT).lists();
         for format in ["yaml", "json"] {
             let dumped = objects(read_manifests(&[self.dump(format)], node).unwrap());
             eventually("the listed objects", dumped, || objects(listed()));
@@ -216,4 +222,38 @@ fn identity(user: &str, authority: &Authority) -> String {
     let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
     params.distinguished_name.push(DnType::CommonName, user);
     params.signed_by(&key, authority).unwrap().pem() + &key.serialize_pem()
+}
+
+/// As `openssl x509 -req` and MicroK8s issue it: X.509 version 1, which has no version field.
+fn version_1_identity(user: &str, authority: &Authority) -> String {
+    /// The contents of the DER value at the start, and what follows it.
+    fn split(der: &[u8]) -> (&[u8], &[u8]) {
+        let (header, length) = match der[1] {
+            0x81 => (3, der[2].into()),
+            0x82 => (4, u16::from_be_bytes([der[2], der[3]])),
+            short => (2, short.into()),
+        };
+        der[header..].split_at(length.into())
+    }
+    fn wrap(tag: u8, contents: &[u8]) -> Vec<u8> {
+        let header = match (contents.len() as u16).to_be_bytes() {
+            [0, short @ ..0x80] => vec![tag, short],
+            [0, low] => vec![tag, 0x81, low],
+            [high, low] => vec![tag, 0x82, high, low],
+        };
+        [&header, contents].concat()
+    }
+    let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+    params.distinguished_name.push(DnType::CommonName, user);
+    let version_3 = params.signed_by(&key, authority).unwrap();
+    let (fields, rest) = split(split(version_3.der()).0);
+    let algorithm = wrap(0x30, split(rest).0);
+    let (_version, other_fields) = split(fields);
+    let signed = wrap(0x30, other_fields);
+    let signature = wrap(0x03, &[vec![0], authority.key().sign(&signed).unwrap()].concat());
+    let der = BASE64_STANDARD.encode(wrap(0x30, &[signed, algorithm, signature].concat()));
+    format!(
+        "-----BEGIN CERTIFICATE-----\n{der}\n-----END CERTIFICATE-----\n{}",
+        key.serialize_pem()
+    )
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use kubelane_model::{Change, Event};
-use kubelane_source::{Client, ClientSettings, Kind, Recorder, Source, Stats};
+use kubelane_source::{Client, ClientSettings, Kind, Recorder, Source, Stats, Timing};
 use serde_json::{Value, json};
 use tokio::{runtime::Runtime, sync::oneshot};
 
@@ -22,11 +22,11 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn api(kubeconfig: &Path, node: &'static str, idle_limit: Duration) -> Self {
-        let kubeconfig = Some(kubeconfig.into());
-        let settings = ClientSettings { kubeconfig, idle_limit, ..Default::default() };
+    pub fn api(kubeconfig: &Path, node: &'static str, timing: Timing) -> Self {
+        let settings = ClientSettings { kubeconfig: Some(kubeconfig.into()), ..Default::default() };
         let runtime = runtime();
-        let source = Source::api(runtime.block_on(Client::connect(&settings)).unwrap());
+        let client = runtime.block_on(Client::connect(&settings)).unwrap();
+        let source = Source::api(client.with_timing(timing));
         Self::start(runtime, source, node)
     }
 
@@ -142,3 +142,16 @@ pub fn runtime() -> Runtime {
 pub const NODE: &str = "node-a";
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+/// No limit runs out during a test, and a failure is soon followed by the next try.
+pub const PATIENT: Timing = Timing {
+    watch: Duration::from_secs(600),
+    grace: PATIENCE,
+    quiet: Duration::from_secs(600),
+    verify: Duration::from_secs(600),
+    blip: Duration::from_secs(600),
+    first_backoff: Duration::from_millis(10),
+    backoff_cap: Duration::from_millis(100),
+    backoff_reset: PATIENCE,
+};
+/// Watches last one second.
+pub const BRIEF: Timing = Timing { watch: Duration::from_secs(1), ..PATIENT };

@@ -2,10 +2,14 @@
 
 #[cfg(target_os = "linux")]
 mod api_server;
+mod connections;
 mod follower;
 mod kubeconfigs;
 mod manifests;
 mod mutations;
 mod protobuf;
+mod recovery;
+#[cfg(target_os = "linux")]
+mod restores;
 mod scripted;
 mod watches;

@@ -13,13 +13,15 @@ use std::{
     time::Duration,
 };
 
+use kubelane_source::Timing;
+use rcgen::{CertificateParams, KeyPair};
 use rustls::{ServerConfig, ServerConnection, StreamOwned, crypto::aws_lc_rs};
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::{
     follower::{Follower, NODE, PATIENCE, replace, write_kubeconfig},
-    protobuf::list,
+    protobuf::{list, service},
 };
 
 pub struct Server {
@@ -33,14 +35,20 @@ pub struct Server {
 impl Server {
     /// Nodes and ServiceCIDRs are answered with `optional_status`. Other lists are empty.
     pub fn start(optional_status: u16) -> Self {
-        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-        let key = identity.signing_key.serialize_der().try_into().unwrap();
+        Self::certified(&CertificateParams::new(["127.0.0.1".into()]).unwrap(), optional_status)
+    }
+
+    /// Its certificate is self-signed, and is the client's only authority.
+    pub fn certified(params: &CertificateParams, optional_status: u16) -> Self {
+        let key = KeyPair::generate().unwrap();
+        let certificate = params.self_signed(&key).unwrap();
+        let key = key.serialize_der().try_into().unwrap();
         let tls = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
         let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-        let tls = Arc::new(tls.with_single_cert(vec![identity.cert.der().clone()], key).unwrap());
+        let tls = Arc::new(tls.with_single_cert(vec![certificate.der().clone()], key).unwrap());
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, folder) = (listener.local_addr().unwrap(), TempDir::new().unwrap());
-        replace(folder.path(), "ca.crt", identity.cert.pem());
+        replace(folder.path(), "ca.crt", certificate.pem());
         replace(folder.path(), "token", "first\n");
         let user = json!({"tokenFile": "token"});
         let kubeconfig = write_kubeconfig(folder.path(), &format!("https://{address}"), user);
@@ -60,8 +68,8 @@ impl Server {
         Self { folder, kubeconfig, address, requests, away }
     }
 
-    pub fn follow(&self, idle_limit: Duration) -> Follower {
-        Follower::api(&self.kubeconfig, NODE, idle_limit)
+    pub fn follow(&self, timing: Timing) -> Follower {
+        Follower::api(&self.kubeconfig, NODE, timing)
     }
 
     /// The next request, which must hold these words.
@@ -70,6 +78,16 @@ impl Server {
         let exchange = self.requests.recv_timeout(PATIENCE).expect("a request");
         assert!(exchange.head.contains(words), "no {words} in {}", exchange.head);
         exchange
+    }
+
+    /// A source that has listed the Service `a`, changed at version 3, at version 5; and its watch.
+    pub fn watching(timing: Timing) -> (Self, Follower, Exchange) {
+        let server = Self::start(200);
+        let follower = server.follow(timing);
+        server.request(CONSISTENT_LIST).answer(200, &list("5", &[service("a", "3")]));
+        let watch = server.request(&watch_from(5)).begin(200);
+        follower.expect(&["start", "apply a", "end"]);
+        (server, follower, watch)
     }
 
     /// While away it hangs up at once. It keeps its port, which another test could take.
@@ -95,8 +113,25 @@ impl Exchange {
     }
 
     pub fn begin(self, status: u16) -> Self {
-        let headers = "Transfer-Encoding: chunked\r\nConnection: close";
-        self.write(format!("HTTP/1.1 {status} X\r\n{headers}\r\n\r\n").as_bytes())
+        self.begin_with(status, "Connection: close")
+    }
+
+    pub fn begin_with(self, status: u16, headers: &str) -> Self {
+        let head =
+            format!("HTTP/1.1 {status} X\r\nTransfer-Encoding: chunked\r\n{headers}\r\n\r\n");
+        self.write(head.as_bytes())
+    }
+
+    /// Ends a watch at the time that it asked for.
+    pub fn end_on_time(self) {
+        let (_, rest) = self.head.split_once("timeoutSeconds=").unwrap();
+        thread::sleep(Duration::from_secs(rest.split(' ').next().unwrap().parse().unwrap()));
+        self.end();
+    }
+
+    /// Ends the answer, and tells whether the client then closes the connection unused.
+    pub fn end_and_see_it_closed(self) -> bool {
+        self.send(b"").stream.read(&mut [0]).unwrap_or(0) == 0
     }
 
     pub fn send(self, chunk: &[u8]) -> Self {
@@ -117,6 +152,22 @@ impl Exchange {
         self
     }
 }
+
+pub fn list_from(version: u32) -> String {
+    format!("&resourceVersion={version}&resourceVersionMatch=NotOlderThan")
+}
+
+pub fn watch_from(version: u32) -> String {
+    format!("&watch=true&allowWatchBookmarks=true&resourceVersion={version}&")
+}
+
+/// The consistent read of one Service.
+pub fn probe_of(name: &str) -> String {
+    format!("/namespaces/shop/services?fieldSelector=metadata%2Ename%3D{name}&limit=1 HTTP")
+}
+
+/// No parameter follows the label selector.
+pub const CONSISTENT_LIST: &str = "headless HTTP/1.1";
 
 type Stream = StreamOwned<ServerConnection, TcpStream>;
 

@@ -1,40 +1,36 @@
 //! Lists, watches and Events against a server that misbehaves on cue.
 
-use std::{
-    io::{BufRead, BufReader},
-    net::TcpListener,
-    sync::mpsc,
-    time::{Duration, Instant},
-};
+use std::io::Write;
 
+use flate2::{Compression, write::GzEncoder};
 use kubelane_model::{Name, samples::tracker};
 use kubelane_source::{EventType, Kind, ObjectRef};
 use serde_json::Value;
 
 use crate::{
-    follower::{Follower, PATIENCE, replace, wait_until},
-    protobuf::{field, frame, list, metadata, service, status},
-    scripted::{Exchange, Server},
+    follower::{PATIENT, replace},
+    protobuf::{field, frame, list, metadata, service},
+    scripted::{CONSISTENT_LIST, Server, list_from, probe_of, watch_from},
 };
 
 #[test]
 fn lists_and_frames_may_be_split_anywhere_or_joined() {
     let server = Server::start(200);
-    let follower = server.follow(PATIENCE);
+    let follower = server.follow(PATIENT);
     let items = [service("a", "1"), service("b", "2")];
-    server.request("resourceVersion=0&").begin(200).trickle(&list("5", &items)).end();
+    server.request(CONSISTENT_LIST).begin(200).trickle(&list("5", &items)).end();
     follower.expect(&["start", "apply a", "apply b", "end"]);
 
     let watch = server.request(&watch_from(5)).begin(200);
     let frames = [frame("MODIFIED", &service("a", "6")), frame("DELETED", &service("b", "7"))];
     watch.trickle(&frame("ADDED", &service("c", "6"))).send(&frames.concat()).end();
     follower.expect(&["apply c", "apply a", "delete b"]);
-    server.request(&watch_from(7));
+    server.request(&probe_of("b"));
 }
 
 #[test]
 fn services_are_selected_by_no_field_that_an_older_server_lacks() {
-    let (_server, _follower, watch) = watching(PATIENCE);
+    let (_server, _follower, watch) = Server::watching(PATIENT);
     assert!(!watch.head.contains("fieldSelector"), "{}", watch.head);
 }
 
@@ -43,7 +39,7 @@ fn a_list_is_decoded_before_its_end_has_come() {
     let count = if std::env::var_os("KUBELANE_FULL").is_some() { 100_000 } else { 5000 };
     let items: Vec<_> = (0..count).map(|number| service(&format!("s{number}"), "1")).collect();
     let (server, body) = (Server::start(200), list("5", &items));
-    let follower = server.follow(PATIENCE);
+    let follower = server.follow(PATIENT);
     let (most, rest) = body.split_at(body.len() - 10);
     let answer = server.request("GET").begin(200).send(most);
     follower.expect(&["start"]);
@@ -54,9 +50,40 @@ fn a_list_is_decoded_before_its_end_has_come() {
 }
 
 #[test]
+fn a_list_is_asked_for_in_gzip_and_inflated_as_it_comes() {
+    let server = Server::start(200);
+    let follower = server.follow(PATIENT);
+    let body = list("5", &[service("a", "1"), service("b", "2")]);
+    let (most, rest) = body.split_at(body.len() - 10);
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(most).and_then(|()| encoder.flush()).unwrap();
+    let first = std::mem::take(encoder.get_mut());
+    encoder.write_all(rest).unwrap();
+    let last = encoder.finish().unwrap();
+    let begin = || {
+        let headers = "Connection: close\r\nContent-Encoding: gzip";
+        let answer = server.request("accept-encoding: gzip\r").begin_with(200, headers);
+        let answer = answer.trickle(&first);
+        follower.expect(&["start", "apply a"]);
+        answer
+    };
+
+    // A list whose checksum is wrong or missing never ends.
+    let mut spoiled = last.clone();
+    spoiled[last.len() - 5] ^= 1;
+    for ending in [&spoiled, &last[..last.len() - 8]] {
+        begin().send(ending).end();
+        follower.expect(&["apply b"]);
+    }
+    begin().trickle(&last).end();
+    follower.expect(&["apply b", "end"]);
+    assert!(!server.request(&watch_from(5)).head.contains("gzip"));
+}
+
+#[test]
 fn a_list_that_breaks_off_never_ends() {
     let server = Server::start(200);
-    let follower = server.follow(PATIENCE);
+    let follower = server.follow(PATIENT);
     let body = list("5", &[service("a", "1"), service("b", "2")]);
     server.request("GET").answer(200, &body[..body.len() - 10]);
     server.request(&list_from(5)).answer(200, &body);
@@ -64,54 +91,8 @@ fn a_list_that_breaks_off_never_ends() {
 }
 
 #[test]
-fn a_bookmark_moves_the_watch_on_and_shows_that_it_lives() {
-    let (server, follower, watch) = watching(PATIENCE);
-    let watch = watch.send(&frame("ADDED", &service("a", "6")));
-    follower.expect(&["apply a"]);
-    let staleness = || follower.stats.kind(Kind::Service).staleness;
-    wait_until(staleness, |stale| *stale > Duration::from_millis(50));
-    let sent = Instant::now();
-    drop(watch.send(&frame("BOOKMARK", &metadata("", "90"))));
-    let _held = server.request(&watch_from(90));
-    assert!(staleness() <= sent.elapsed());
-    assert_eq!(follower.stats.kind(Kind::Service).problem, None);
-}
-
-#[test]
-fn a_version_that_is_gone_leads_to_a_list_no_older() {
-    let (server, follower, watch) = watching(PATIENCE);
-    watch.send(&frame("ERROR", &status(410))).end();
-    server.request(&list_from(5)).answer(200, &list("8", &[service("a", "7")]));
-    follower.expect(&["start", "apply a", "end"]);
-
-    server.request(&watch_from(8)).answer(410, b"{}");
-    server.request(&list_from(8)).answer(410, b"{}");
-    assert!(!server.request("GET").head.contains("resourceVersion"));
-}
-
-#[test]
-fn a_server_restored_from_a_backup_is_read_afresh() {
-    let (server, follower, watch) = watching(PATIENCE);
-    watch.end();
-    let ahead = br#"{"details": {"causes": [{"reason": "ResourceVersionTooLarge"}]}}"#;
-    server.request(&watch_from(5)).answer(504, ahead);
-    server.request(&list_from(5)).answer(504, ahead);
-    server.request("headless HTTP/1.1").answer(200, &list("2", &[]));
-    follower.expect(&["start", "end"]);
-    server.request(&watch_from(2));
-}
-
-#[test]
-fn a_silent_watch_is_replaced_without_a_list() {
-    let (server, follower, _silent) = watching(Duration::from_secs(2));
-    let _watch =
-        server.request(&watch_from(5)).begin(200).send(&frame("ADDED", &service("a", "6")));
-    follower.expect(&["apply a"]);
-}
-
-#[test]
 fn an_oversize_frame_is_refused_by_its_length_alone() {
-    let (server, follower, watch) = watching(PATIENCE);
+    let (server, follower, watch) = Server::watching(PATIENT);
     let _watch = watch.send(&((16u32 << 20) + 1).to_be_bytes());
     follower.problem(Kind::Service, "16777217 bytes is over the limit");
     server.request(&list_from(5));
@@ -119,43 +100,16 @@ fn an_oversize_frame_is_refused_by_its_length_alone() {
 
 #[test]
 fn an_unreadable_object_spoils_only_itself() {
-    let (_server, follower, watch) = watching(PATIENCE);
+    let (_server, follower, watch) = Server::watching(PATIENT);
     let broken = [metadata("bad", "6"), field(2, field(3, [0xff]))].concat();
     let _watch = watch.send(&frame("ADDED", &broken)).send(&frame("ADDED", &service("a", "7")));
     follower.expect(&["keep bad", "apply a"]);
 }
 
 #[test]
-fn a_server_that_goes_away_deletes_nothing_and_is_found_again() {
-    let (server, follower, watch) = watching(PATIENCE);
-    let (sender, samples) = mpsc::channel();
-    follower.stats.on_request(move |sample| drop(sender.send((sample.code, sample.host.into()))));
-    server.set_away(true);
-    drop(watch);
-    follower.problem(Kind::Service, &format!("no answer from {}", server.host()));
-    assert!(samples.try_iter().any(|sample| sample == (None, server.host())));
-
-    server.set_away(false);
-    server.request(&list_from(5)).answer(200, &list("9", &[service("a", "8")]));
-    follower.expect(&["start", "apply a", "end"]);
-    let _watch = server.request(&watch_from(9)).begin(200);
-    follower.recovers();
-}
-
-#[test]
-fn a_busy_server_is_asked_again_without_a_list() {
-    let (server, follower, watch) = watching(PATIENCE);
-    watch.end();
-    server.request(&watch_from(5)).answer(429, br#"{"message": "slow\ndown"}"#);
-    let _held = server.request(&watch_from(5));
-    follower
-        .problem(Kind::Service, r"cannot watch services: the API server answered 429: slow\ndown");
-}
-
-#[test]
 fn something_else_at_the_address_is_named() {
     let server = Server::start(200);
-    let follower = server.follow(PATIENCE);
+    let follower = server.follow(PATIENT);
     server.request("GET").answer(200, b"<html>");
     follower.problem(Kind::Service, "check that the address is an API server's");
     assert!(!follower.stats.kind(Kind::Service).listed);
@@ -163,13 +117,13 @@ fn something_else_at_the_address_is_named() {
 
 #[test]
 fn each_request_carries_the_last_good_token() {
-    let (server, _follower, watch) = watching(PATIENCE);
+    let (server, _follower, watch) = Server::watching(PATIENT);
     assert!(watch.head.contains("Bearer first\r"));
     replace(server.folder.path(), "token", "second\r\n");
     watch.end();
-    let watch = server.request("Bearer second\r");
+    let request = server.request("Bearer second\r");
     std::fs::remove_file(server.folder.path().join("token")).unwrap();
-    watch.begin(200).end();
+    request.answer(503, b"{}");
     server.request("Bearer second\r");
 }
 
@@ -186,7 +140,7 @@ fn a_credential_plugin_is_run_again_when_its_token_is_refused() {
     let version = "client.authentication.k8s.io/v1";
     let exec = json!({"apiVersion": version, "command": "cat", "args": [issue("old")]});
     write_kubeconfig(folder, &format!("https://{}", server.host()), json!({"exec": exec}));
-    let _follower = server.follow(PATIENCE);
+    let _follower = server.follow(PATIENT);
     let request = server.request("Bearer old\r");
     issue("new");
     request.answer(401, b"{}");
@@ -209,7 +163,7 @@ fn a_credential_plugin_is_run_again_when_its_token_has_expired() {
     };
     let exec = json!({"command": "cat", "args": [issue("old", 2001)]});
     write_kubeconfig(folder, &format!("https://{}", server.host()), json!({"exec": exec}));
-    let _follower = server.follow(PATIENCE);
+    let _follower = server.follow(PATIENT);
     let request = server.request("Bearer old\r");
     issue("new", 3001);
     request.answer(503, b"{}");
@@ -224,7 +178,7 @@ fn switching_the_current_context_does_not_move_a_running_client() {
     let server = Server::start(200);
     let path = server.folder.path().join("kubeconfig");
     let mut config: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    let _follower = server.follow(PATIENCE);
+    let _follower = server.follow(PATIENT);
     let request = server.request("Bearer first\r");
     for (list, entry) in [
         ("users", r#"{"name": "other", "user": {"token": "other"}}"#),
@@ -240,26 +194,10 @@ fn switching_the_current_context_does_not_move_a_running_client() {
 }
 
 #[test]
-fn a_proxy_url_is_asked_for_a_tunnel() {
-    let (server, proxy) = (Server::start(200), TcpListener::bind("127.0.0.1:0").unwrap());
-    let path = server.folder.path().join("kubeconfig");
-    let mut config: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    let url = format!("http://{}", proxy.local_addr().unwrap());
-    config["clusters"][0]["cluster"]["proxy-url"] = url.into();
-    std::fs::write(path, config.to_string()).unwrap();
-    let _follower = server.follow(PATIENCE);
-    proxy.set_nonblocking(true).unwrap();
-    let (socket, _) = wait_until(|| proxy.accept(), Result::is_ok).unwrap();
-    socket.set_nonblocking(false).unwrap();
-    let line = BufReader::new(socket).lines().next().unwrap().unwrap();
-    assert_eq!(line, format!("CONNECT {} HTTP/1.1", server.host()));
-}
-
-#[test]
 fn withheld_nodes_and_service_cidrs_count_as_empty() {
     for (code, cure) in [(403, "grant list and watch on servicecidrs.networking"), (404, "1.33")] {
         let server = Server::start(code);
-        let follower = server.follow(PATIENCE);
+        let follower = server.follow(PATIENT);
         server.request("GET").answer(200, &list("5", &[]));
         assert_eq!(tracker(follower.lists()).unlisted().count(), 0);
         follower.problem(Kind::ServiceCidr, cure);
@@ -269,7 +207,7 @@ fn withheld_nodes_and_service_cidrs_count_as_empty() {
 #[test]
 fn the_refusals_of_a_server_that_is_starting_do_not_count_as_empty_lists() {
     let server = Server::start(403);
-    let follower = server.follow(PATIENCE);
+    let follower = server.follow(PATIENT);
     server.request("GET").answer(403, b"{}");
     // By its second request for Services it has long had the other answers.
     let retry = server.request("GET");
@@ -280,7 +218,7 @@ fn the_refusals_of_a_server_that_is_starting_do_not_count_as_empty_lists() {
 
 #[test]
 fn an_event_is_tried_again_under_one_name_and_never_repeated() {
-    let (server, follower, _watch) = watching(PATIENCE);
+    let (server, follower, _watch) = Server::watching(PATIENT);
     for _ in 0..100 {
         follower.recorder.record(ObjectRef::Node, EventType::Normal, "Starting", "");
     }
@@ -298,22 +236,4 @@ fn an_event_is_tried_again_under_one_name_and_never_repeated() {
     let event: Value = serde_json::from_slice(&server.request("POST").body).unwrap();
     assert_eq!(event["involvedObject"]["uid"], "uid-1");
     assert_eq!(event["message"], "é".repeat(512));
-}
-
-/// A source that has had an empty list at version 5, and its open watch.
-fn watching(idle_limit: Duration) -> (Server, Follower, Exchange) {
-    let server = Server::start(200);
-    let follower = server.follow(idle_limit);
-    server.request(&list_from(0)).answer(200, &list("5", &[]));
-    let watch = server.request(&watch_from(5)).begin(200);
-    follower.expect(&["start", "end"]);
-    (server, follower, watch)
-}
-
-fn list_from(version: u32) -> String {
-    format!("&resourceVersion={version}&resourceVersionMatch=NotOlderThan")
-}
-
-fn watch_from(version: u32) -> String {
-    format!("&watch=true&allowWatchBookmarks=true&resourceVersion={version}&")
 }

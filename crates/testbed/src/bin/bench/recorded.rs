@@ -1,7 +1,7 @@
 //! A stand-in for the API server, for clusters too large for the real one.
 //!
-//! It serves protobuf lists and watches from bytes encoded beforehand. It ignores selectors, and
-//! holds only what a proxy's would select.
+//! It serves protobuf lists and watches from bytes encoded beforehand. It holds only what a proxy
+//! would select, and ignores selectors except in a read of one object.
 
 mod collection;
 mod objects;
@@ -123,10 +123,13 @@ impl Store {
         let Request { method, path, query, content_type, body } = request;
         let number = |name: &str| query.get(name).and_then(|value| value.parse().ok());
         let is_set = |name: &str| query.get(name).is_some_and(|value| value == "true");
-        let collection = self.collections().into_iter().find(|found| found.path() == *path);
+        let everywhere = path.replace("/namespaces/default/", "/");
+        let collection = self.collections().into_iter().find(|found| found.path() == everywhere);
         match (method.as_str(), collection) {
             ("GET", Some(collection)) if !is_set("watch") => {
-                reply(stream, 200, PROTOBUF, |out| collection.list(out))
+                let selector = query.get("fieldSelector").filter(|_| number("limit") == Some(1));
+                let name = selector.and_then(|selector| selector.strip_prefix("metadata.name="));
+                reply(stream, 200, PROTOBUF, |out| collection.list(name, out))
             }
             // A watch that is to begin with the objects is refused, and clients then list.
             ("GET", Some(collection)) => match number("resourceVersion") {
@@ -134,6 +137,9 @@ impl Store {
                     let seconds = number("timeoutSeconds").unwrap_or(u64::MAX).min(LONGEST_WATCH);
                     let end = Instant::now() + Duration::from_secs(seconds);
                     reply(stream, 200, WATCH, |out| collection.watch(version, end, out))
+                }
+                Some(1..FIRST_VERSION) => {
+                    reply(stream, 410, "text/plain", |out| out.write_all(b"too old"))
                 }
                 _ => reply(stream, 422, "text/plain", |out| out.write_all(b"list first")),
             },

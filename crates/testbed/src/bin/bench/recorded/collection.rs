@@ -62,16 +62,26 @@ impl Collection {
         self.changed.notify_all();
     }
 
-    pub fn list(&self, out: &mut dyn Write) -> io::Result<()> {
+    /// Lists every object, or the one with this name.
+    pub fn list(&self, name: Option<&str>, out: &mut dyn Write) -> io::Result<()> {
         let state = lock(&self.state);
-        let (items, version) = (state.items.clone(), state.version().to_string());
+        let all = self.order.iter().map(|place| &state.items[*place]);
+        let items: Vec<_> = match name.map(|name| Message::default().text(1, name).to_vec()) {
+            // The name is the first field of the first field.
+            Some(field) => all
+                .filter(|item| item.windows(field.len()).take(HEADERS).any(|part| part == field))
+                .cloned()
+                .collect(),
+            None => all.cloned().collect(),
+        };
+        let version = state.version().to_string();
         drop(state);
         let mut metadata = Message::default();
         metadata.nested(1, |list| list.text(1, "").text(2, &version).text(3, ""));
         let length = metadata.len() + items.iter().map(|item| item.len()).sum::<usize>();
         out.write_all(self.envelope(&format!("{}List", self.kind)).header(2, length))?;
         out.write_all(&metadata)?;
-        self.order.iter().try_for_each(|place| out.write_all(&items[*place]))?;
+        items.iter().try_for_each(|item| out.write_all(item))?;
         out.write_all(Message::default().text(3, "").text(4, ""))
     }
 
@@ -126,11 +136,26 @@ fn item(object: &Message) -> Arc<[u8]> {
 
 /// As long as those of a cluster that has run for a while.
 pub const FIRST_VERSION: u64 = 100_000_000;
+/// More bytes than the keys and lengths of an item and of its metadata take.
+const HEADERS: usize = 10;
 const MINUTE: Duration = Duration::from_secs(60);
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_object_is_found_by_its_name() {
+        let objects = ["app-1", "app-10"].map(|name| {
+            let mut object = Message::default();
+            object.nested(1, |metadata| metadata.text(1, name));
+            (name.into(), object)
+        });
+        let mut list = Vec::new();
+        Collection::new("v1", "Service", objects).list(Some("app-1"), &mut list).unwrap();
+        let list = String::from_utf8_lossy(&list);
+        assert!(list.contains("app-1") && !list.contains("app-10"), "{list:?}");
+    }
 
     #[test]
     fn a_list_is_the_present_in_order_and_a_watch_resumes_after_its_version() {
@@ -141,7 +166,7 @@ mod tests {
             collection.replace(0, |version| object(&format!("{text} {version}")));
         }
         let mut list = Vec::new();
-        collection.list(&mut list).unwrap();
+        collection.list(None, &mut list).unwrap();
         let ((mut reader, mut writer), mut watch) = (io::pipe().unwrap(), [0; 200]);
         let length = std::thread::scope(|scope| {
             let end = Instant::now() + MINUTE;

@@ -1,0 +1,50 @@
+//! A consistent read of one object, which tells where etcd stands now.
+
+use super::{
+    ApiError, Client, Selection,
+    client::Call,
+    decode::{ListMetadata, decode},
+    history::LastChange,
+    split::{ListPart, ListSplitter, WireError},
+};
+use crate::wire::{self, Listed};
+
+pub struct Present {
+    pub version: u64,
+    /// Whether the object is as the last change left it, or there was no such change.
+    pub agrees: bool,
+}
+
+/// It is a list, since the proxy has no right to `get`. With a name it reads one key of etcd, and
+/// fails on a server that is cut off from it.
+pub async fn probe<R: Listed>(
+    client: &Client,
+    selection: &Selection,
+    last: Option<&LastChange>,
+) -> Result<Present, ApiError> {
+    let mut selection = selection.without_filters();
+    if let Some(last) = last {
+        let wire::Object { metadata } = decode(last.object.clone().into())?;
+        selection = selection.named(&metadata.name);
+        if !metadata.namespace.is_empty() {
+            selection = selection.within(&metadata.namespace);
+        }
+    }
+    let (url, limit) = (selection.url::<R>(Some("limit=1".into())), Some(client.timing.verify));
+    let mut answer = client.send(Call { limit, ..Call::get(&url) }).await?;
+    let (mut splitter, mut version, mut found) = (ListSplitter::default(), None, None);
+    while let Some(chunk) = answer.chunk().await? {
+        splitter.push(&chunk);
+        while let Some(part) = splitter.next_part()? {
+            match part {
+                ListPart::Item(item) => found = Some(item),
+                ListPart::Metadata(bytes) => {
+                    version = Some(decode::<ListMetadata>(bytes)?.version()?);
+                }
+            }
+        }
+    }
+    splitter.finish()?;
+    let agrees = last.is_none_or(|last| last.left_behind() == found.as_deref());
+    Ok(Present { version: version.ok_or(WireError::Malformed)?, agrees })
+}
