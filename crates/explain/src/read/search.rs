@@ -180,7 +180,8 @@ impl Search<'_> {
                 let own = self.0.default_namespace();
                 self.0
                     .assume(&format!("Only namespace {own} matters, as others may not be listed."));
-                list(Some(own)).await.map_err(|_| error)
+                // Any other answer is news, such as that the server does not know the selector.
+                list(Some(own)).await.map_err(|new| if new.is_forbidden() { error } else { new })
             }
             listed => listed,
         }

@@ -203,6 +203,9 @@ fn one_service_is_read_without_listing_the_cluster() {
     for target in ["web", "10.96.2.1:80"] {
         assert!(user.explain(target).text().contains("10.244.1.1:80  web-1  on a1"));
     }
+    if SERVER.0.api().lacks("selector for cluster IPs", 31) {
+        return;
+    }
     let requests = user.requests();
     let is_narrow =
         |request: &String| request.starts_with("list ") && request.contains("Selector=");
