@@ -54,5 +54,5 @@ fn build(host: &Host, binary: &Path) -> Result<()> {
 }
 
 const COMMIT: &str = "e7e5ab8fd6c340a59de3fd35f5339b6f7a06ac9b";
-const VARIABLE: &str = "KUBELANE_EARLIER";
+pub const VARIABLE: &str = "KUBELANE_EARLIER";
 const STEP: &str = "last release";

@@ -5,6 +5,7 @@ use std::{path::PathBuf, sync::Mutex, thread};
 use anyhow::Result;
 
 use crate::{
+    earlier,
     host::{self, Host},
     kubernetes,
     steps::Steps,
@@ -137,6 +138,8 @@ impl Lane {
         cargo.args(programs.iter().flat_map(|program| ["--test", program]));
         cargo.envs(variables.iter().cloned());
         if let Self::Kernel(version) = self {
+            // Its tests are named `plane` too, and have nothing to do with the kernel.
+            cargo.args(["--exclude", "kubelane-hns"]);
             // Long sweeps stay sampled even in a full run: emulation is twenty times slower.
             cargo.env("ON_KERNEL_CACHE", rig_folder(host)).env_remove(test::FULL);
             test::set_runner(&mut cargo, &[host.root.join(RIG), version.into()])?;
@@ -145,6 +148,8 @@ impl Lane {
         }
         if let Self::OldServer = self {
             cargo.env("KUBEBUILDER_ASSETS", kubernetes::oldest_folder(host));
+            // The last release cannot list this server's Services.
+            cargo.env_remove(earlier::VARIABLE);
         }
         cargo.args(["--", "--show-output"]).args(arguments).args(filters);
         test::follow(cargo, &format!("[{}] ", self.name()), None)

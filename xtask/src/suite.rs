@@ -14,6 +14,12 @@ use crate::{
 };
 
 pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
+    let lanes = Lanes::choose(filters);
+    if lanes.run_alone() {
+        let lanes = lanes.install(&host, steps);
+        let variables = variables(&host, steps, &lanes, full);
+        return lanes.run(&host, steps, full, &variables);
+    }
     let (lints, windows) = (filters.is_empty(), wine::wanted(filters));
     // Installers use one core at most. They share one series, since apt does not wait its turn.
     let compile = |steps: &mut Steps| _ = steps.check("Linux build", || test::build(&host));
@@ -33,20 +39,13 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
         if lints {
             lint::with_other_programs(&host, steps);
         }
-        let lanes = Lanes::choose(filters).install(&host, steps);
+        let lanes = lanes.install(&host, steps);
         (lanes, steps.check("Azure's client", || clouds::azure_python(&host)))
     };
     let lanes;
     (lanes, host.azure_python) = steps.together(compile, install);
 
-    let mut variables = Vec::from_iter(lanes.old_nft(&host));
-    if full {
-        variables.push((test::FULL, "1".into()));
-        variables.extend(earlier::provide(&host, steps));
-    }
-    if lanes.run_alone() {
-        return lanes.run(&host, steps, full, &variables);
-    }
+    let mut variables = variables(&host, steps, &lanes, full);
 
     let built_windows = windows && steps.check("Windows build", || wine::build(&host)).is_some();
     let images = match (shipped::wanted(filters), full) {
@@ -74,6 +73,15 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
         }
     });
     lanes.run(host, steps, full, &variables);
+}
+
+fn variables(host: &Host, steps: &mut Steps, lanes: &Lanes, full: bool) -> test::Variables {
+    let mut variables = Vec::from_iter(lanes.old_nft(host));
+    if full {
+        variables.push((test::FULL, "1".into()));
+        variables.extend(earlier::provide(host, steps));
+    }
+    variables
 }
 
 /// Gives this thread the lowest priority, and so the programs that it starts.
