@@ -94,6 +94,23 @@ tests:
               summary: Another program keeps changing the proxy's rules on a.
               description: Each change can cut traffic until it is repaired. Look for a firewall that flushes the ruleset.
 
+  - name: a last write by a kube-proxy that is stopping is no alert
+    interval: 1m
+    input_series:
+      - series: kubelane_kube_proxy_returns_total{job="kubelane-proxy", instance="a"}
+        values: 0+2x30
+      - series: kubelane_kube_proxy_returns_total{job="kubelane-proxy", instance="b"}
+        values: 0x3 1x26
+    alert_rule_test:
+      - {alertname: KubelaneKubeProxyReturns, eval_time: 10m}
+      - alertname: KubelaneKubeProxyReturns
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kubelane-proxy, instance: a}
+            exp_annotations:
+              summary: kube-proxy keeps writing its rules on a.
+              description: The two proxies undo each other's work. Take kube-proxy off the node; an upgrade by kubeadm may have put it back.
+
   - name: fast and idle nodes are not slow
     interval: 1m
     input_series:

@@ -36,6 +36,13 @@ groups:
         annotations:
           summary: Another program keeps changing the proxy's rules on {{ $labels.instance }}.
           description: Each change can cut traffic until it is repaired. Look for a firewall that flushes the ruleset.
+      - alert: KubelaneKubeProxyReturns
+        expr: increase(kubelane_kube_proxy_returns_total{job="kubelane-proxy"}[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: kube-proxy keeps writing its rules on {{ $labels.instance }}.
+          description: The two proxies undo each other's work. Take kube-proxy off the node; an upgrade by kubeadm may have put it back.
       - alert: KubelaneProxySlow
         expr: histogram_quantile(0.99, sum by (instance, le) (rate(kubeproxy_network_programming_duration_seconds_bucket{job="kubelane-proxy"}[10m]))) > 30
         for: 15m
