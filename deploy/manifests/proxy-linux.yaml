@@ -133,6 +133,14 @@ spec:
                   fieldPath: spec.nodeName
           # No ports are declared: the scheduler would take them for hostPorts, and keep a new pod
           # from starting beside the old one.
+          # Until this passes, the node's ports may be an older pod's, so the other probes wait. It
+          # never gives up: a restart would not bring back an API server that is away.
+          startupProbe:
+            exec:
+              command: [/usr/local/bin/kubelane, proxy, --is-serving]
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 1000000000
           # Passes while the proxy waits for the API server. /healthz would fail on a node that is leaving.
           livenessProbe:
             httpGet:

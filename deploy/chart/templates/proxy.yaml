@@ -69,6 +69,14 @@ spec:
           {{- include "kubelane.proxyEnv" (list . $proxy) | nindent 10 }}
           # No ports are declared: the scheduler would take them for hostPorts, and keep a new pod
           # from starting beside the old one.
+          # Until this passes, the node's ports may be an older pod's, so the other probes wait. It
+          # never gives up: a restart would not bring back an API server that is away.
+          startupProbe:
+            exec:
+              command: [/usr/local/bin/kubelane, proxy, --is-serving]
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 1000000000
           {{- include "kubelane.proxyProbes" $proxy | nindent 10 }}
           resources:
             {{- toYaml $proxy.resources | nindent 12 }}

@@ -116,6 +116,20 @@ fn settings_of_its_own_keep_kube_proxys_mode_or_are_refused() {
     assert_eq!(site.node1.tcp(([127, 0, 0, 1], port).into()).label(), "backend");
 }
 
+#[test]
+fn a_sysctl_that_cannot_be_set_stops_neither_the_others_nor_the_proxy() {
+    let site = Site::start();
+    let (host, port) = api_address();
+    // The kernel refuses so long a timeout, and this one is set before close_wait.
+    let conntrack = json!({"maxPerCore": 0, "tcpEstablishedTimeout": "500000h"});
+    let proxy = json!({"config": {"conntrack": conntrack}});
+    site.helm("network", &json!({"apiServer": {"host": host, "port": port}, "proxy": proxy}));
+    let proxy = Container::start(&site, &site.node1, &site.workload("network", PROXY));
+    proxy.expect_probes(200, 200);
+    assert!(proxy.log().contains("nf_conntrack_tcp_timeout_established"));
+    assert_eq!(close_wait(&site.node1), "3600\n");
+}
+
 fn close_wait(node: &Host) -> String {
     // A namespace has these files once conntrack is loaded.
     node.run(
