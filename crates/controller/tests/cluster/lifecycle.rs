@@ -150,6 +150,9 @@ fn each_field_of_the_contract_triggers_one_pass_and_our_own_writes_none() {
 #[test]
 fn the_status_is_written_in_order_kept_on_failure_and_repaired() {
     let stage = Stage::new();
+    if stage.api.lacks("ipMode", 30) {
+        return;
+    }
     let controller = stage.run("");
     let ip = Ingress::Ip([203, 0, 113, 1].into(), Some(IpMode::Proxy));
     let answer = Outcome::Ready(vec![Ingress::Hostname("lb.example.com".into()), ip]);
