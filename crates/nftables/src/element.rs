@@ -169,6 +169,13 @@ impl Stray {
         Self { set, key: Writer::new().be32(ELEMENT_FLAGS, CATCH_ALL).as_bytes().into() }
     }
 
+    /// The one element that a flag can have.
+    pub fn flag(family: Family, set: Set) -> Self {
+        let mut key = Writer::new();
+        wire::value(&mut key, ELEMENT_KEY, &[0; 16][..address_bytes(family)]);
+        Self { set, key: key.as_bytes().into() }
+    }
+
     pub fn read(set: Set, element: &Attributes) -> Self {
         let mut key = Writer::new();
         for kind in [ELEMENT_KEY, ELEMENT_KEY_END] {

@@ -17,7 +17,7 @@ use crate::{
     Error,
     apply::apply,
     kernel::Kernel,
-    layout::retirement::{BEAT_MARK, RUNNING_SECONDS, STOP_MARK},
+    layout::retirement::{AHEAD_SECONDS, BEAT_MARK, RUNNING_SECONDS, STOP_MARK},
     step::Step,
     wire::set::Set,
 };
@@ -37,11 +37,18 @@ impl Heartbeat {
     /// Also puts a retired table back in force, so the table must be up to date.
     pub fn beat(&mut self, family: Family) -> Result<(), Error> {
         send(family, BEAT_MARK);
-        if self.kernel.has_retired(family).map_err(Error::Read)? {
-            apply(&mut self.kernel, family, &[vec![Step::FlushSet(Set::Retired)]])
-                .map_err(|source| Error::writing(family, source))?;
+        let mut is_raised = |flag| self.kernel.is_raised(family, flag).map_err(Error::Read);
+        let mut steps = Vec::new();
+        // The datagram cannot be sent on a host that has IPv6, but not on loopback.
+        if !is_raised(Set::Running)? {
+            steps.push(Step::Raise(Set::Running, RUNNING_SECONDS));
+            steps.push(Step::Raise(Set::Ahead, AHEAD_SECONDS));
         }
-        Ok(())
+        steps.extend(is_raised(Set::Retired)?.then_some(Step::FlushSet(Set::Retired)));
+        match apply(&mut self.kernel, family, &[steps]) {
+            Err(source) => Err(Error::writing(family, source)),
+            Ok(_) => Ok(()),
+        }
     }
 
     /// Lets the table notice kube-proxy from now on, rather than once the last beat has expired.
@@ -50,8 +57,7 @@ impl Heartbeat {
     }
 }
 
-/// The outcome says nothing: our rule's drop is an error too. If the datagram cannot be sent, as
-/// without IPv6 on loopback, the table goes on serving, and [`Heartbeat::beat`] undoes a retirement.
+/// The outcome says nothing: our rule's drop is an error too.
 fn send(family: Family, mark: u32) {
     let loopback: IpAddr = match family {
         Family::V4 => Ipv4Addr::LOCALHOST.into(),

@@ -183,10 +183,8 @@ impl Kernel {
     }
 
     /// False if there is no table.
-    pub fn has_retired(&mut self, family: Family) -> Result<bool, Error> {
-        let mut key = Writer::new();
-        wire::value(&mut key, wire::ELEMENT_KEY, &[0; 16][..wire::address_bytes(family)]);
-        let flag = Stray { set: Set::Retired, key: key.as_bytes().into() };
+    pub fn is_raised(&mut self, family: Family, flag: Set) -> Result<bool, Error> {
+        let flag = Stray::flag(family, flag);
         let request =
             request(family, libc::NFT_MSG_GETSETELEM, 0, |m| step::name_element(m, &flag));
         Ok(self.get(&request, |_| Some(()))?.is_some())

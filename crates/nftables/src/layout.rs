@@ -40,6 +40,7 @@ pub fn chains(settings: &Settings, names: Names) -> Vec<Chain> {
     layout.after_translation();
     layout.postrouting();
     layout.translation();
+    layout.heartbeat();
     layout.early();
     layout.filters();
     layout.chains
@@ -167,7 +168,8 @@ impl Layout<'_> {
 
     /// An external frontend with the Local policy. It returns if the policy has just changed.
     fn split(&mut self, key: Key) {
-        let mut rules = self.insiders(&key.chain("main"));
+        let main = key.chain("main");
+        let mut rules: Vec<_> = self.insiders().map(|rule| rule.goto(&main)).collect();
         rules.extend(self.choose(key, List::Outside));
         rules.extend([
             self.rule().pick(key, List::Outside, 1),
@@ -178,11 +180,10 @@ impl Layout<'_> {
         self.add(&key.chain("split"), rules);
     }
 
-    /// Sends pods, and the node itself, to the chain for the main list.
-    fn insiders(&self, main: &str) -> Vec<Rule> {
-        let pods = self.settings.detector.iter();
-        let pods = pods.map(|detector| self.rule().sent_by_pod(detector, true).goto(main));
-        pods.chain([self.marking(self.rule().local(Load::SourceType)).goto(main)]).collect()
+    /// Matches for pods and for the node itself, whom the main list serves whatever the policy.
+    fn insiders(&self) -> impl Iterator<Item = Rule> {
+        let pods = self.settings.detector.iter().map(|by| self.rule().sent_by_pod(by, true));
+        pods.chain([self.marking(self.rule().local(Load::SourceType))])
     }
 
     /// The rules that choose from a list: by affinity, else by its size class.
@@ -284,9 +285,9 @@ impl Layout<'_> {
 
         // Only the packet that creates a flow passes the NAT chains, and so loses its marks again.
         let first = self.rule().load(Load::FlowStatus).has_any(STATUS_CONFIRMED, false);
-        let (first, heartbeat) = (first.jump("after"), self.heartbeat());
+        let first = first.jump("after");
         self.add("after-prerouting", vec![first.clone()]);
-        self.add("after-output", vec![first, heartbeat]);
+        self.add("after-output", vec![first]);
     }
 
     fn postrouting(&mut self) {

@@ -85,7 +85,7 @@ impl DataPlane {
     ) -> Result<Preview, Error> {
         let family = settings.family;
         let observed = Observed::take(&mut self.reader(), family, Uncounted::List);
-        let retired = self.reader().has_retired(family).map_err(Error::Read)?;
+        let retired = self.reader().is_raised(family, Set::Retired).map_err(Error::Read)?;
         Ok(Preview { retired, ..Preview::new(observed.map_err(Error::Read)?, settings, services) })
     }
 
@@ -128,7 +128,8 @@ impl Preview {
     ) -> Self {
         let (standing, foreign_elements) = (observed.standing, observed.litter.foreign.len());
         let (before, misplaced) = (observed.contents.clone(), observed.litter.misplaced.clone());
-        let to_convert = convert::is_due(&observed);
+        let to_convert =
+            convert::is_due(&observed) || observed.frame.chains.contains_key("nat-postrouting");
         let narrows_node_ports = narrows_node_ports(&observed, settings);
         let loses_detector = loses_detector(&observed, settings);
         let filled = observed.frame.chains.iter().filter(|(_, chain)| !chain.rules.is_empty());

@@ -37,6 +37,8 @@ pub enum Step {
     Replace(Element),
     Remove(Element),
     RemoveStray(Stray),
+    /// Sets a flag for so many seconds, unless it is set.
+    Raise(Set, u32),
     /// What comes before it must be in force before what comes after.
     Commit,
 }
@@ -106,6 +108,11 @@ pub fn encode(family: Family, names: Names, steps: &[Step], writer: &mut Writer)
                 out.remove(first.set(), run);
                 out.add(first.set(), run);
             }
+            Step::Raise(flag, seconds) => out.message(NFT_MSG_NEWSETELEM, CREATE, |message| {
+                name_elements(message, flag.name(), [Stray::flag(family, *flag)], |flag, item| {
+                    item.raw(&flag.key).be64(wire::ELEMENT_TIMEOUT, u64::from(*seconds) * 1000);
+                });
+            }),
             Step::RemoveStray(stray) => out.message(NFT_MSG_DELSETELEM, 0, |message| {
                 name_element(message, stray);
             }),

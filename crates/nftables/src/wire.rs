@@ -138,4 +138,5 @@ pub const SET_COUNT: u16 = 20;
 pub const ELEMENT_KEY: u16 = 1;
 pub const ELEMENT_DATA: u16 = 2;
 pub const ELEMENT_FLAGS: u16 = 3;
+pub const ELEMENT_TIMEOUT: u16 = 4;
 pub const ELEMENT_KEY_END: u16 = 10;

@@ -56,7 +56,12 @@ fn serves_behind_a_firewall(back_end: &str) {
         s.node1.run_with_input(&format!("{program}-restore -w"), &saved);
     }
     // A firewall's reload takes our chains with it.
-    load_firewall();
+    for _ in 0..3 {
+        load_firewall();
+        let is_mended =
+            || self::saved(&s.node1, back_end).matches("-j KUBE-NODEPORTS").count() == 2;
+        eventually("the chains", true, is_mended);
+    }
     expect_open();
 
     s.api.delete(&local);

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::net::{AddressFamily, SocketType};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::stage::*;
 
@@ -71,25 +71,33 @@ fn one_that_cannot_list_the_cluster_takes_nothing_until_the_other_has_gone() {
 #[test]
 fn the_one_that_stands_by_serves_again_when_the_holder_is_killed() {
     let s = Stage::new();
-    let old = serving(s.kubelane());
-    let new = s.kubelane().start();
+    let launch = |seconds: u32| s.kubelane().flag(format!("--conntrack-udp-timeout={seconds}s"));
+    let timeout = || s.node1.run("cat /proc/sys/net/netfilter/nf_conntrack_udp_timeout");
+    let old = serving(launch(41));
+    let new = launch(42).start();
     old.wait_for_log(&["another Kubelane holds this node"]);
+    new.wait_for_log(&["serving"]);
+    assert_eq!(timeout(), "42\n");
     new.kill();
     s.shift(&s.near, &s.far);
     s.expect_served_by(&s.far);
     old.wait_until_ready();
+    assert_eq!(timeout(), "41\n");
 }
 
 #[test]
 fn another_program_that_has_the_sockets_name_does_not_keep_the_node_from_being_served() {
     let s = Stage::new();
     let name = rustix::net::SocketAddrUnix::new_abstract_name(b"kubelane-proxy").unwrap();
-    let open = || rustix::net::socket(AddressFamily::UNIX, SocketType::STREAM, None);
+    let open = || socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
     let other = s.node1.enter(open).unwrap();
     rustix::net::bind(&other, &name).unwrap();
     let proxy = serving(s.kubelane());
     proxy.wait_for_log(&["another program has the socket"]);
     s.expect_served_by(&s.near);
+    drop(other);
+    let is_serving = || s.kubelane().flag("--is-serving").output().status.success();
+    eventually("the startup probe", true, is_serving);
 }
 
 /// Asks each port all the while that `work` runs. Every request must get a 200.

@@ -44,11 +44,17 @@ fn a_running_proxy_is_never_retired_and_a_killed_one_is_once_its_heartbeat_has_e
         Vec::from_iter(cluster_ips(&web).into_iter().map(|to| s.client.tcp(to).label()))
     };
     assert_eq!(fates(), ["near"; 2]);
+    // Calico clears these bits of every packet that the node sends.
+    add_rule(&s.node1, "calico", "output priority -300", "meta mark set mark & 0xfff0ffff");
     lapse(&s, "running");
+    let generation = s.node1.generation();
     let is_beating = || s.node1.run("nft list set ip6 kubelane running").contains("expires");
     eventually("the next beat", true, is_beating);
-    assert_eq!(fates(), ["near"; 2]);
+    assert_eq!((fates(), s.node1.generation()), (vec!["near".into(); 2], generation));
 
+    s.node1.namespace.remove_address("lo", "::1/128".parse().unwrap()).unwrap();
+    lapse(&s, "running");
+    eventually("a beat with no loopback address", true, is_beating);
     s.proxy.kill();
     eventually("the tables", [GATEWAY; 2], fates);
 }

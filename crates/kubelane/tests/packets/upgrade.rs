@@ -17,7 +17,7 @@ fn an_upgrade_from_the_last_releases_listing_loses_nothing_and_admits_nobody_new
 
 #[test]
 fn an_upgrade_from_the_last_releases_binary_loses_nothing_and_admits_nobody_new() {
-    let Some(earlier) = env::var_os("KUBELANE_EARLIER") else {
+    let Some(earlier) = env::var_os(EARLIER) else {
         return say_skipped("KUBELANE_EARLIER names no earlier release's binary");
     };
     upgrade(|s| {
@@ -66,7 +66,8 @@ fn upgrade(serve_as_before: impl FnOnce(&Scene) -> Option<Proxy>) {
     let passed = [("passed", from_stranger), ("passed6", from_stranger6)]
         .map(|(name, source)| Counter::new(&s.node1, name, "forward priority 10", &source));
 
-    let _proxy = std::thread::scope(|scope| {
+    let goes_back = earlier.is_some();
+    let proxy = std::thread::scope(|scope| {
         let upgrading = scope.spawn(|| {
             earlier.map(|proxy| proxy.terminate());
             let proxy = launch(&s, &s.node1).start();
@@ -87,15 +88,26 @@ fn upgrade(serve_as_before: impl FnOnce(&Scene) -> Option<Proxy>) {
     });
     assert_eq!(passed.each_ref().map(Counter::packets), [0, 0]);
     assert_eq!((answers(), choices()), before);
+    let ruleset = s.node1.run("nft list ruleset");
+    assert!(!ruleset.contains("-spare") && !ruleset.contains("chain nat-postrouting"), "{ruleset}");
+
+    // As `helm rollback` does.
+    let _earlier = goes_back.then(|| {
+        proxy.terminate();
+        let earlier =
+            s.proxy(&s.node1, Program::Kubelane(env::var_os(EARLIER).unwrap().into())).start();
+        earlier.wait_until_ready();
+        assert_eq!((answers(), choices()), before);
+        earlier
+    });
     loads.into_iter().chain([outside]).for_each(|load| load.stop().assert_no_loss());
 
     // The counters do see the stranger where it is admitted.
     expect(&stranger, &balancer_ips(&web), BOTH_MASQUERADED);
     assert!(passed.iter().all(|counter| counter.packets() > 0));
-    let ruleset = s.node1.run("nft list ruleset");
-    assert!(!ruleset.contains("-spare") && !ruleset.contains("chain nat-postrouting"), "{ruleset}");
 }
 
+const EARLIER: &str = "KUBELANE_EARLIER";
 const LISTINGS: [&str; 2] = [
     include_str!("../../../nftables/tests/format-2/ip.nft"),
     include_str!("../../../nftables/tests/format-2/ip6.nft"),

@@ -36,28 +36,31 @@ impl Layout<'_> {
         self.add("early-output", [self.rule().jump("early")].into_iter().chain(loopback).collect());
     }
 
+    /// Each list is reached by one way only: older kernels check every affinity chain again for
+    /// each way that leads to it, whenever any program adds a rule.
     fn early_frontend(&mut self, key: Key) {
-        let [main, split] = ["main", "split"].map(|job| format!("early-{}", key.chain(job)));
         let pick = |list| {
             let mut rules = self.choose(key, list);
             rules.push(self.rule().jump(&key.draw_chain(list, 1)));
             rules
         };
-        let unmark = self.rule().mark(self.settings.masquerade_mark, false);
-        let main_rules = [pick(List::Main), vec![unmark]].concat();
-        let split_rules = [self.insiders(&main), pick(List::Outside)].concat();
+        // It returns for those whom the main list serves.
+        let split = format!("early-{}", key.chain("split"));
+        let mut outside =
+            vec![self.marking(self.rule().key(key).found_in(Set::Split, false)).leave()];
+        outside.extend(self.insiders().map(Rule::leave));
+        outside.extend(pick(List::Outside));
+        outside.push(self.rule().accept());
+
         let first = match key {
             Key::Address => self.rule().outside_ranges().discard(),
             // A frontend with this very address comes before a node port.
             Key::NodePort => self.rule().listed(Key::Address, Set::Frontends).leave(),
         };
-        let rules = vec![
-            first,
-            self.rule().listed(key, Set::Split).goto(&split),
-            self.marking(self.rule()).goto(&main),
-        ];
-        self.add(&main, main_rules);
-        self.add(&split, split_rules);
+        let mut rules = vec![first, self.rule().jump(&split)];
+        rules.extend(pick(List::Main));
+        rules.push(self.rule().mark(self.settings.masquerade_mark, false));
+        self.add(&split, outside);
         self.add(&entrance(key), rules);
     }
 }

@@ -25,7 +25,9 @@ pub struct Hook {
 ///
 /// All NAT chains of a hook run together, in the order of their priorities, until one translates.
 /// The `after` chains filter, and so see the packet whoever translated it.
-pub const HOOKS: [(&str, Hook); 12] = [
+pub const HOOKS: [(&str, Hook); 13] = [
+    // Ahead of every other program: Calico, for one, rewrites the mark in the table `raw`.
+    ("heartbeat", filter(OUTPUT, -450)),
     ("ranges-prerouting", filter(PREROUTING, -110)),
     ("ranges-output", filter(OUTPUT, -110)),
     ("early-prerouting", nat(PREROUTING, -101)),

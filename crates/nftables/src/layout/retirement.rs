@@ -46,17 +46,14 @@ impl Layout<'_> {
         self.on_trial(Load::OriginalDestination).jump("retire")
     }
 
-    /// For packets that the node sends.
-    pub(super) fn heartbeat(&mut self) -> Rule {
+    pub(super) fn heartbeat(&mut self) {
         let marked = |mark: u32| self.rule().load(Load::Mark).equals(&mark.to_ne_bytes(), true);
+        let beat = marked(BEAT_MARK).raise(Set::Running, RUNNING_SECONDS);
         let rules = vec![
-            marked(BEAT_MARK).raise(Set::Running, RUNNING_SECONDS).raise(Set::Ahead, AHEAD_SECONDS),
-            marked(STOP_MARK).lower(Set::Running),
-            self.rule().discard(),
+            beat.raise(Set::Ahead, AHEAD_SECONDS).discard(),
+            marked(STOP_MARK).lower(Set::Running).discard(),
         ];
         self.add("heartbeat", rules);
-        let either = self.rule().load(Load::Mark).masked(&(!(BEAT_MARK ^ STOP_MARK)).to_ne_bytes());
-        either.equals(&STOP_MARK.to_ne_bytes(), true).jump("heartbeat")
     }
 
     fn on_trial(&self, address: Load) -> Rule {
@@ -95,11 +92,11 @@ impl Rule {
     }
 }
 
-/// The two differ in their last bit, and have none that Kubernetes or a known plugin routes by.
+/// Neither has a bit that Kubernetes or a known plugin routes by.
 pub const BEAT_MARK: u32 = 0x6b6c_0011;
 pub const STOP_MARK: u32 = 0x6b6c_0010;
 /// How long after a kill the table still counts the proxy as running.
 pub const RUNNING_SECONDS: u32 = 10;
 /// Longer than a restart with an image pull.
-const AHEAD_SECONDS: u32 = 120;
+pub const AHEAD_SECONDS: u32 = 120;
 const FOR_EVER: u32 = 0;

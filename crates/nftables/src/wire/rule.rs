@@ -206,6 +206,11 @@ impl Rule {
         self.decide(libc::NF_DROP, None)
     }
 
+    /// Ends our base chain. Those of later priorities still see the packet.
+    pub fn accept(self) -> Self {
+        self.decide(libc::NF_ACCEPT, None)
+    }
+
     pub fn leave(self) -> Self {
         self.decide(libc::NFT_RETURN, None)
     }

@@ -42,14 +42,15 @@ pub fn cleanup(_config: &Config) -> Result<(), RunError> {
 pub struct Platform {
     plane: Arc<DataPlane>,
     pulse: Arc<Pulse>,
-    drop_invalid: bool,
 }
 
 impl Platform {
     pub fn open(config: &Config) -> Result<Self, RunError> {
         let (plane, pulse) = (Arc::new(DataPlane::open()?), Arc::new(Pulse::open()?));
         takeover::refuse_ipvs()?;
-        Ok(Self { plane, pulse, drop_invalid: prepare_host(config) })
+        Host::real().set_oom_score(config.oom_score_adj);
+        host::raise_file_limit();
+        Ok(Self { plane, pulse })
     }
 
     /// Starts the slow jobs, and returns the writer's work.
@@ -70,7 +71,7 @@ impl Platform {
             metrics,
             recorder,
         });
-        let (drop_invalid, inherited) = (self.drop_invalid, tenure.inherited);
+        let (drop_invalid, inherited) = (prepare_host(&node.config), tenure.inherited);
         let writer =
             Writer { node: node.clone(), inbox, health, service_health, drop_invalid, inherited };
         spawn("conntrack", move || node.sweep_flows())?;
@@ -84,11 +85,9 @@ impl Drop for Platform {
     }
 }
 
-/// Returns whether the rules must drop invalid packets.
+/// Only for the proxy that holds the node. Returns whether the rules must drop invalid packets.
 fn prepare_host(config: &Config) -> bool {
     let host = Host::real();
-    host.set_oom_score(config.oom_score_adj);
-    host::raise_file_limit();
     kubelane_nftables::load_conntrack();
     host.set_conntrack(&config.conntrack);
     settings::drops_invalid(config, &host)

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Condvar, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use kubelane_model::{Family, ServiceRoutes, Update};
@@ -46,8 +46,9 @@ impl Firewall {
 #[derive(Default)]
 pub struct Keeper {
     written: StaticChains,
-    /// The rulesets as they were before the last check that succeeded.
-    checked: Option<Revision>,
+    /// The rulesets as the last check found them, if it found them right, and when that was.
+    /// Legacy tables are known only by their sizes, so the same revision is not trusted for long.
+    checked: Option<(Revision, Instant)>,
     trouble: Trouble,
 }
 
@@ -63,12 +64,14 @@ impl Keeper {
 
     pub fn check(&mut self, firewall: &Firewall, families: &[Family]) {
         let (wanted, revision) = (firewall.wanted().clone(), Revision::read(families).ok());
-        if wanted == self.written && revision.is_some() && revision == self.checked {
+        let trusted = self.checked.as_ref().filter(|(_, at)| at.elapsed() < LONGEST_TRUST);
+        if wanted == self.written && trusted.is_some_and(|(it, _)| Some(it) == revision.as_ref()) {
             return;
         }
         let effect = "a firewall that drops by default would cut Services";
         let outcome = self.trouble.check(effect, wanted.ensure(families));
-        (self.written, self.checked) = (wanted, revision.filter(|_| outcome.is_some()));
+        let was_right = outcome.as_ref().is_some_and(Vec::is_empty);
+        (self.written, self.checked) = (wanted, revision.zip(was_right.then(Instant::now)));
         for StaticChain { name, family, back_end, is_new } in outcome.into_iter().flatten() {
             info!(%family, "{} the {back_end} chain {name}", if is_new { "created" } else { "updated" });
         }
@@ -92,4 +95,5 @@ fn follow(chains: &mut StaticChains, updates: &[Update]) -> bool {
     changed
 }
 
+const LONGEST_TRUST: Duration = Duration::from_secs(30);
 const PERIOD: Duration = Duration::from_secs(1);

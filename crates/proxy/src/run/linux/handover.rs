@@ -55,7 +55,7 @@ pub fn is_serving() -> Result<(), RunError> {
 
 /// The right to write the node's rules and to serve its ports.
 pub struct Tenure {
-    /// None if a stranger has the name.
+    /// None while a stranger has the name.
     lock: Option<UnixListener>,
     listeners: Listeners,
     /// Whether another proxy served the node until just now.
@@ -98,12 +98,20 @@ impl Tenure {
     /// Returns the signal that ends the process, once any proxy that waits has taken over. If a
     /// newer one takes over without a signal, this process starts anew to stand by.
     pub async fn hold(
-        self,
+        mut self,
         shutdown: impl Future<Output = &'static str>,
     ) -> Result<&'static str, RunError> {
-        let Some(lock) = &self.lock else { return Ok(shutdown.await) };
-        let (leaving, mut waiting) = (watch::Sender::new(false), JoinSet::new());
         let mut shutdown = std::pin::pin!(shutdown);
+        let lock = loop {
+            if let Some(lock) = &self.lock {
+                break lock;
+            }
+            match timeout(POLL * MOST_FAILURES, &mut shutdown).await {
+                Ok(signal) => return Ok(signal),
+                Err(_) => self.lock = UnixListener::bind(NAME).ok(),
+            }
+        };
+        let (leaving, mut waiting) = (watch::Sender::new(false), JoinSet::new());
         let signal = loop {
             tokio::select! {
                 biased;
