@@ -5,6 +5,7 @@ mod dist;
 mod earlier;
 mod fuzz;
 mod host;
+mod kubelets;
 mod kubernetes;
 mod lanes;
 mod lint;

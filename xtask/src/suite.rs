@@ -7,6 +7,7 @@ use crate::{
     dist::{self, Request},
     earlier,
     host::{self, Host},
+    kubelets,
     lanes::Lanes,
     lint, packages, shipped,
     steps::Steps,
@@ -36,6 +37,9 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
         if clouds::rig_wanted(filters) {
             steps.check("OpenStack servers", || clouds::install_rig(&host));
         }
+        if kubelets::wanted(filters) {
+            steps.check("kubelets", || kubelets::provide(&host));
+        }
         if lints {
             lint::with_other_programs(&host, steps);
         }
@@ -48,7 +52,7 @@ pub fn run(mut host: Host, steps: &mut Steps, full: bool, filters: &[&str]) {
     let mut variables = variables(&host, steps, &lanes, full);
 
     let built_windows = windows && steps.check("Windows build", || wine::build(&host)).is_some();
-    let images = match (shipped::wanted(filters), full) {
+    let images = match (shipped::wanted(filters) || kubelets::wanted(filters), full) {
         (false, _) => None,
         (true, false) => steps.check("images", || shipped::pack_debug_builds(&host, built_windows)),
         (true, true) => {
