@@ -63,6 +63,19 @@ pub fn is_full() -> bool {
     std::env::var_os("KUBELANE_FULL").is_some_and(|value| value == "1")
 }
 
+/// For a check that needs what came with this release of Linux: true if the kernel is older, and
+/// says so.
+pub fn kernel_lacks(feature: &str, (major, minor): (u32, u32)) -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let numbers = release.split(['.', '-']).take(2).map_while(|number| number.parse::<u32>().ok());
+    let is_older = numbers.lt([major, minor]);
+    if is_older {
+        say_skipped(&format!("before {major}.{minor}, Linux has no {feature}"));
+    }
+    is_older
+}
+
 /// Says that the running test leaves something unchecked, past the harness's capture of output.
 pub fn say_skipped(why: &str) {
     let line = format!("\nSKIPPED {}: {why}\n", thread::current().name().unwrap_or("a scenario"));
