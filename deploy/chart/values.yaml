@@ -36,7 +36,8 @@ proxy:
   # Before going back, name kube-proxy's image here, and that pod holds it too.
   kubeProxyImage: ""
   # With apiServer.host, the text of kube-proxy's own file: --set-file proxy.configFile=config.conf.
-  # All its settings are kept, its mode too, but for the path of its kubeconfig.
+  # Its settings are kept, its mode too. The exceptions are the path of its kubeconfig, an unset
+  # bindAddressHardFail or oomScoreAdj, and with PodMonitors the address for metrics.
   configFile: ""
   # With apiServer.host, fields of a KubeProxyConfiguration, such as clusterCIDR. They override those
   # of configFile. Without either, the mode is nftables. A change rolls out node by node.

@@ -52,7 +52,7 @@ spec:
                   app.kubernetes.io/component: proxy
       initContainers:
         - name: cleanup
-          image: kubelane:0.1.0
+          image: kubelane:0.2.0
           imagePullPolicy: IfNotPresent
           command: [/usr/local/bin/kubelane]
           args: [proxy, --cleanup]

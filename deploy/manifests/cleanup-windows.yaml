@@ -66,7 +66,7 @@ spec:
                     values: [kube-proxy, kube-proxy-windows]
       initContainers:
         - name: cleanup
-          image: kubelane:0.1.0-windows
+          image: kubelane:0.2.0-windows
           imagePullPolicy: IfNotPresent
           command: ["%CONTAINER_SANDBOX_MOUNT_POINT%/kubelane.exe"]
           args:
@@ -77,7 +77,7 @@ spec:
       containers:
         # A DaemonSet restarts a container that exits. This PowerShell is the node's own.
         - name: done
-          image: kubelane:0.1.0-windows
+          image: kubelane:0.2.0-windows
           imagePullPolicy: IfNotPresent
           command: ['C:\Windows\System32\WindowsPowerShell\v1.0\powershell.exe', -NoProfile, -NonInteractive, -Command]
           args: ["while ($true) { Start-Sleep -Seconds 3600 }"]

@@ -169,7 +169,7 @@ spec:
                     app.kubernetes.io/component: controller
       containers:
         - name: controller
-          image: kubelane:0.1.0
+          image: kubelane:0.2.0
           imagePullPolicy: IfNotPresent
           command: [/usr/local/bin/kubelane]
           args:

@@ -39,7 +39,7 @@ spec:
       hostNetwork: true
       initContainers:
         - name: kubelane
-          image: kubelane:0.1.0
+          image: kubelane:0.2.0
           imagePullPolicy: IfNotPresent
           # Kubelane's image and kube-proxy's both have this.
           command: [/usr/local/bin/kube-proxy, --version]

@@ -93,7 +93,7 @@ spec:
                     values: [kube-proxy, cleanup]
       initContainers:
         - name: sysctls
-          image: kubelane:0.1.0
+          image: kubelane:0.2.0
           imagePullPolicy: IfNotPresent
           command: [/usr/local/bin/kubelane]
           args:
@@ -120,7 +120,7 @@ spec:
               readOnly: true
       containers:
         - name: proxy
-          image: kubelane:0.1.0
+          image: kubelane:0.2.0
           imagePullPolicy: IfNotPresent
           command: [/usr/local/bin/kubelane]
           args:

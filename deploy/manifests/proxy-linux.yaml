@@ -92,7 +92,7 @@ spec:
                     values: [kubelane]
       initContainers:
         - name: sysctls
-          image: kubelane:0.1.0
+          image: kubelane:0.2.0
           imagePullPolicy: IfNotPresent
           command: [/usr/local/bin/kubelane]
           args:
@@ -119,7 +119,7 @@ spec:
               readOnly: true
       containers:
         - name: proxy
-          image: kubelane:0.1.0
+          image: kubelane:0.2.0
           imagePullPolicy: IfNotPresent
           command: [/usr/local/bin/kubelane]
           args:
@@ -227,7 +227,7 @@ spec:
       hostNetwork: true
       initContainers:
         - name: kubelane
-          image: kubelane:0.1.0
+          image: kubelane:0.2.0
           imagePullPolicy: IfNotPresent
           # Kubelane's image and kube-proxy's both have this.
           command: [/usr/local/bin/kube-proxy, --version]

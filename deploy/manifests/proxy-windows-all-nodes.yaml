@@ -97,7 +97,7 @@ spec:
                     values: [kube-proxy, cleanup]
       containers:
         - name: proxy
-          image: kubelane:0.1.0-windows
+          image: kubelane:0.2.0-windows
           imagePullPolicy: IfNotPresent
           command: ["%CONTAINER_SANDBOX_MOUNT_POINT%/kubelane.exe"]
           args:

@@ -97,7 +97,7 @@ spec:
                     values: [kubelane]
       containers:
         - name: proxy
-          image: kubelane:0.1.0-windows
+          image: kubelane:0.2.0-windows
           imagePullPolicy: IfNotPresent
           command: ["%CONTAINER_SANDBOX_MOUNT_POINT%/kubelane.exe"]
           args:
@@ -189,7 +189,7 @@ spec:
           runAsUserName: NT AUTHORITY\SYSTEM
       containers:
         - name: done
-          image: kubelane:0.1.0-windows
+          image: kubelane:0.2.0-windows
           imagePullPolicy: IfNotPresent
           command: ['C:\Windows\System32\WindowsPowerShell\v1.0\powershell.exe', -NoProfile, -NonInteractive, -Command]
           args: ["while ($true) { Start-Sleep -Seconds 3600 }"]

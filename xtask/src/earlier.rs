@@ -43,7 +43,7 @@ fn build(host: &Host, binary: &Path) -> Result<()> {
     let (mut cargo, target) = (host.cargo(), host.target_folder()?);
     cargo.args(["build", "--workspace", "--locked", "--bin", "kubelane", "--test", "testbed"]);
     cargo.arg("--manifest-path").arg(source.join("Cargo.toml")).arg("--target-dir").arg(&target);
-    // Both trees' crates have the same names and versions, so only the profile keeps them apart.
+    // Both trees' crates have the same names, and may have the same versions, so the profile keeps them apart.
     host::run(cargo.args(["--config", "profile.dev.debug=false"]))?;
 
     let draft = binary.with_extension(std::process::id().to_string());

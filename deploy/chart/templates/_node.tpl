@@ -143,7 +143,17 @@ readinessProbe:
 {{- $_ := set $config "conntrack" (dict "maxPerCore" 0 "tcpEstablishedTimeout" "0s" "tcpCloseWaitTimeout" "0s") }}
 {{- end }}
 {{- with $proxy.configFile }}
-{{- $config = mergeOverwrite $config (include "kubelane.carriedConfig" (list . $config) | fromYaml) }}
+{{- $file := include "kubelane.carriedConfig" (list . $config) | fromYaml }}
+{{- /* The kubelet probes the node's address at healthPort, and would kill a proxy that is not there. */}}
+{{- $health := $proxy.config.healthzBindAddress | default $file.healthzBindAddress | default $config.healthzBindAddress }}
+{{- $port := regexFind "[0-9]+$" (regexFind "^[^:]*:[0-9]+$|\\]:[0-9]+$" $health) | default "10256" }}
+{{- if or (ne $port (toString $proxy.healthPort)) (regexMatch "^(127\\.|\\[?::1(\\]|$))" $health) }}
+{{- fail (printf "proxy.configFile has healthzBindAddress %s, where no probe reaches it; set proxy.healthPort to its port, or proxy.config.healthzBindAddress" $health) }}
+{{- end }}
+{{- if $.Values.monitoring.podMonitors.enabled }}
+{{- $_ := unset $file "metricsBindAddress" }}
+{{- end }}
+{{- $config = mergeOverwrite $config $file }}
 {{- end }}
 {{- toYaml (mergeOverwrite $config $proxy.config) }}
 {{- end }}

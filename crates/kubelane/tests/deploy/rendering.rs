@@ -54,6 +54,25 @@ fn a_mistake_in_the_values_is_named() {
 }
 
 #[test]
+fn kube_proxys_file_cannot_put_a_port_where_probes_or_scrapes_do_not_reach_it() {
+    let render = |health: &str| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let fields = format!("healthzBindAddress: '{health}'\nmetricsBindAddress: 127.0.0.1:10249");
+        std::fs::write(&file, format!("kind: KubeProxyConfiguration\n{fields}\n")).unwrap();
+        let carried = format!("--set-file=proxy.configFile={}", file.path().display());
+        template(&["--set=apiServer.host=api,monitoring.podMonitors.enabled=true", &carried])
+    };
+    for health in ["", "0.0.0.0", "[::]:10256"] {
+        let text = String::from_utf8(render(health).stdout).unwrap();
+        assert!(text.contains("metricsBindAddress: 0.0.0.0:10249"), "{health}: {text}");
+    }
+    for health in ["0.0.0.0:20256", "127.0.0.1:10256", "[::1]:10256"] {
+        let said = String::from_utf8(render(health).stderr).unwrap();
+        assert!(said.contains("no probe reaches it"), "{health}: {said}");
+    }
+}
+
+#[test]
 fn each_system_chooses_its_nodes_or_follows_the_common_value() {
     for (values, linux, windows) in [
         ("nodes=labelled", "In", "In"),
