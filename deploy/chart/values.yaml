@@ -46,8 +46,8 @@ proxy:
   # warns of any that it cannot set. If this is off, a rebooted node has the kernel's own conntrack
   # size and timeouts, and no node ports on 127.0.0.1, unless its sysctl.d sets them.
   setSysctls: true
-  # With kubeadm's ConfigMap, these must be the ports that it names. The kubelet probes the first at
-  # the node's address, so healthzBindAddress cannot be loopback.
+  # These must be the ports that kubeadm's ConfigMap or configFile names. The kubelet probes the first
+  # at the node's address, so healthzBindAddress cannot be loopback.
   healthPort: 10256
   metricsPort: 10249
   # Beside a config file, only the logging flags count.
