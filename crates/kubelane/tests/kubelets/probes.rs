@@ -123,14 +123,16 @@ pub fn host(node: Node, mode: Mode) -> Vec<Probe> {
 }
 
 /// What changes once the Service `Doomed` is deleted, and `Guarded` no longer admits `Trusted`.
-pub fn withdrawable(node: Node, mode: Mode, withdrawn: bool) -> Vec<Probe> {
+pub fn withdrawable(node: Node, withdrawn: bool) -> Vec<Probe> {
     let far = node.other();
     let (kept, masqueraded) = (&*web(far), &*format!("{} masqueraded", web(far)));
     let [cluster_ip, node_port, balancer] = match withdrawn {
         false => [kept, masqueraded, masqueraded],
-        true => [mode.pick("dropped", "refused"), "refused", "dropped"],
+        true => ["dropped", "refused", "dropped"],
     };
     let rows = [
+        ("no Service", Origin::Pod, tcp(([10, 96, 99, 1], PORT)), "dropped"),
+        ("no Service", Origin::Trusted, tcp((node.ip(), 30999)), "refused"),
         ("deleted Service", Origin::Pod, tcp(Doomed.cluster_ip(far)), cluster_ip),
         ("deleted Service", Origin::Trusted, tcp((node.ip(), Doomed.node_port(far))), node_port),
         ("revoked client", Origin::Trusted, tcp((node.routed_ip(), PORT)), balancer),

@@ -136,7 +136,7 @@ impl Scene {
 
     fn wrong_answers(&self) -> Vec<String> {
         let of = |node| {
-            let withdrawable = probes::withdrawable(node, self.mode, self.withdrawn);
+            let withdrawable = probes::withdrawable(node, self.withdrawn);
             let host = probes::host(node, self.mode);
             [probes::near(node), probes::far(node), probes::health(node), host, withdrawable]
         };
