@@ -13,10 +13,18 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
+use x509_cert::{
+    Certificate,
+    der::{
+        Decode,
+        oid::db::rfc5280::{ANY_EXTENDED_KEY_USAGE, ID_KP_SERVER_AUTH},
+    },
+    ext::pkix::ExtendedKeyUsage,
+};
 
 /// Like Go, and unlike rustls alone, it also trusts a server that shows one of the roots itself,
-/// if the name and the dates fit. Private servers often have just one certificate, self-signed and
-/// marked as a CA, as `openssl req -x509` makes it.
+/// if the name, the dates and the purpose fit. Private servers often have just one certificate,
+/// self-signed and marked as a CA, as `openssl req -x509` makes it.
 #[derive(Debug)]
 pub struct Roots {
     certificates: Vec<CertificateDer<'static>>,
@@ -48,6 +56,7 @@ impl ServerCertVerifier for Roots {
                 if lacks_only_a_chain(&fault) && self.certificates.contains(shown) =>
             {
                 verify_server_name(&ParsedCertificate::try_from(shown)?, name)?;
+                verify_purpose(shown)?;
                 Ok(ServerCertVerified::assertion())
             }
             verdict => verdict,
@@ -114,6 +123,17 @@ impl ServerCertVerifier for Unchecked {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         default_provider().signature_verification_algorithms.supported_schemes()
     }
+}
+
+/// webpki stops at `CA:TRUE`, before it reads the extended key usage. Having none allows any use.
+fn verify_purpose(shown: &CertificateDer<'_>) -> Result<(), CertificateError> {
+    let usage = Certificate::from_der(shown)
+        .and_then(|parsed| parsed.tbs_certificate().get_extension::<ExtendedKeyUsage>())
+        .map_err(|_| CertificateError::BadEncoding)?;
+    let may_serve = usage.is_none_or(|(_, ExtendedKeyUsage(purposes))| {
+        purposes.contains(&ID_KP_SERVER_AUTH) || purposes.contains(&ANY_EXTENDED_KEY_USAGE)
+    });
+    if may_serve { Ok(()) } else { Err(CertificateError::InvalidPurpose) }
 }
 
 /// These faults are found only after the certificate's dates have passed their check.
