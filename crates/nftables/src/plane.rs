@@ -63,6 +63,17 @@ impl DataPlane {
         &self.families
     }
 
+    /// Whether the kernel has a table of ours, in any family.
+    pub fn has_table(&self) -> Result<bool, Error> {
+        let mut kernel = self.reader();
+        for &family in &self.families {
+            if kernel.table(family).map_err(Error::Read)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Whether only [`Self::sync`] will do: at first, and after a failure or damage.
     pub fn needs_sync(&self, family: Family) -> bool {
         self.lock().table(family).is_none()

@@ -6,6 +6,7 @@ mod client;
 mod decode;
 mod error;
 mod history;
+mod outage;
 mod plugin;
 mod probe;
 mod profile;
@@ -36,18 +37,33 @@ use crate::{
     wire,
 };
 
-pub async fn follow(client: &Client, node_name: &str, sink: &impl Fn(Event)) -> Infallible {
+/// Where the first list of each kind comes from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FirstList {
+    /// It holds every write so far. An older server reads it from etcd, which is slow.
+    Consistent,
+    /// The server's cache, which may lag. That is safe only where no rule can be removed.
+    Cached,
+}
+
+pub async fn follow(
+    client: &Client,
+    node_name: &str,
+    first: FirstList,
+    sink: &impl Fn(Event),
+) -> Infallible {
     tokio::select! {
-        never = follow_kind::<wire::Node>(client, node_name, sink) => never,
-        never = follow_kind::<wire::ServiceCidr>(client, node_name, sink) => never,
-        never = follow_kind::<wire::Service>(client, node_name, sink) => never,
-        never = follow_kind::<wire::Slice>(client, node_name, sink) => never,
+        never = follow_kind::<wire::Node>(client, node_name, first, sink) => never,
+        never = follow_kind::<wire::ServiceCidr>(client, node_name, first, sink) => never,
+        never = follow_kind::<wire::Service>(client, node_name, first, sink) => never,
+        never = follow_kind::<wire::Slice>(client, node_name, first, sink) => never,
     }
 }
 
 async fn follow_kind<R: Resource>(
     client: &Client,
     node_name: &str,
+    first: FirstList,
     sink: &impl Fn(Event),
 ) -> Infallible {
     let labels = EXCLUDING_LABELS.map(|label| format!("!{label}")).join(",");
@@ -59,7 +75,7 @@ async fn follow_kind<R: Resource>(
         Kind::ServiceCidr => Selection::default(),
     };
     let (progress, sink) = (client.stats().progress(R::KIND), converting::<R>(node_name, sink));
-    Watcher::new(client, &selection, progress, &sink).for_proxy(R::KIND).run().await
+    Watcher::new(client, &selection, progress, &sink).for_proxy(R::KIND, first).run().await
 }
 
 /// The query parameter that selects objects by name.

@@ -15,7 +15,8 @@ pub mod wire;
 mod yaml;
 
 pub use api::{
-    ApiError, Backoff, Client, ClientSettings, ConnectError, Patch, Selection, Timing, url_escape,
+    ApiError, Backoff, Client, ClientSettings, ConnectError, FirstList, Patch, Selection, Timing,
+    url_escape,
 };
 pub use convert::{EXCLUDING_LABELS, Flaw, Resource, name_of};
 pub use kind::Kind;

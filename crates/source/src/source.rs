@@ -5,7 +5,7 @@ use std::{convert::Infallible, path::PathBuf};
 use kubelane_model::Event;
 
 use crate::{
-    Client, ManifestError, Recorder, Stats, api,
+    Client, FirstList, ManifestError, Recorder, Stats, api,
     manifest::{self, Files},
 };
 
@@ -13,16 +13,24 @@ use crate::{
 pub struct Source {
     origin: Origin,
     stats: Stats,
+    first_list: FirstList,
 }
 
 impl Source {
     pub fn api(client: Client) -> Self {
-        Self { stats: client.stats().clone(), origin: Origin::Api(client) }
+        let stats = client.stats().clone();
+        Self { origin: Origin::Api(client), stats, first_list: FirstList::Consistent }
     }
 
     /// Reads the files and folders now, and fails if any is broken.
     pub fn manifests(paths: &[PathBuf]) -> Result<Self, ManifestError> {
-        Ok(Self { origin: Origin::Manifests(Files::open(paths)?), stats: Stats::new() })
+        let origin = Origin::Manifests(Files::open(paths)?);
+        Ok(Self { origin, stats: Stats::new(), first_list: FirstList::Consistent })
+    }
+
+    /// The default is a consistent list. It makes no difference to manifests.
+    pub fn with_first_list(self, first_list: FirstList) -> Self {
+        Self { first_list, ..self }
     }
 
     pub fn stats(&self) -> Stats {
@@ -42,7 +50,7 @@ impl Source {
     /// Failures are logged, shown in the stats and retried. `sink` must not block.
     pub async fn follow(self, node_name: &str, sink: impl Fn(Event)) -> Infallible {
         match self.origin {
-            Origin::Api(client) => api::follow(&client, node_name, &sink).await,
+            Origin::Api(client) => api::follow(&client, node_name, self.first_list, &sink).await,
             Origin::Manifests(files) => manifest::follow(files, node_name, &self.stats, sink).await,
         }
     }

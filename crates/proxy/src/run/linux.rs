@@ -11,6 +11,7 @@ mod writer;
 use std::{convert::Infallible, sync::Arc};
 
 use kubelane_nftables::{DataPlane, Janitor, takeover};
+use kubelane_source::FirstList;
 use tracing::info;
 
 use super::{
@@ -51,6 +52,15 @@ impl Platform {
         Host::real().set_oom_score(config.oom_score_adj);
         host::raise_file_limit();
         Ok(Self { plane, pulse })
+    }
+
+    /// A list that lags would take live Services from a node that serves them, by our rules or by
+    /// kube-proxy's. A node with neither has nothing to lose, and needs its rules soon.
+    pub fn first_list(&self) -> FirstList {
+        let is_bare = self.plane.has_table().is_ok_and(|has_table| !has_table)
+            && takeover::preview_removal(self.plane.families())
+                .is_ok_and(|found| !found.was_in_force());
+        if is_bare { FirstList::Cached } else { FirstList::Consistent }
     }
 
     /// Starts the slow jobs, and returns the writer's work.

@@ -54,6 +54,8 @@ async fn serve(config: Config) -> Result<(), RunError> {
     let name = node_name(&config, &host::name())?;
     let source = open_source(&config).await?;
     let platform = Platform::open(&config)?;
+    #[cfg(target_os = "linux")]
+    let source = source.with_first_list(platform.first_list());
     info!(version = env!("CARGO_PKG_VERSION"), node = name, "starting");
 
     let (health, metrics) = (Arc::new(Health::new(config.sync_period)), Arc::<Metrics>::default());

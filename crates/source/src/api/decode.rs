@@ -144,7 +144,7 @@ fn read_object<R: Listed>(bytes: Bytes) -> Result<(Change<R>, u64), WireError> {
 }
 
 /// The versions of built-in kinds are etcd's revisions. An object without one gets zero.
-fn version_of(metadata: &wire::Metadata) -> u64 {
+pub fn version_of(metadata: &wire::Metadata) -> u64 {
     metadata.resource_version.parse().unwrap_or(0)
 }
 

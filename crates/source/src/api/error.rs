@@ -14,7 +14,8 @@ use crate::{ReadError, text::printable};
 pub enum ConnectError {
     #[error(
         "no API server is named, and KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT are not \
-         set as they are in a pod; pass --kubeconfig or --manifests"
+         set as they are in a pod; pass --kubeconfig or --manifests, or set \
+         clientConnection.kubeconfig in the proxy's --config file"
     )]
     NotInCluster,
     #[error("{cause}; {cure}")]
@@ -36,6 +37,8 @@ pub enum ApiError {
     Diverged,
     #[error("the watch did not begin with the change that it was asked to repeat")]
     NotRepeated,
+    #[error("the watch did not bring a change that etcd has, so the API server's cache lags")]
+    Lagging,
     #[error(transparent)]
     Refused(Refusal),
     #[error(transparent)]

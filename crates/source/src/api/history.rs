@@ -17,6 +17,7 @@ pub struct History {
     last: LastChange,
     /// Whether the watch has yet to repeat `last`.
     is_replaying: bool,
+    missed: Option<Missed>,
 }
 
 impl History {
@@ -32,6 +33,23 @@ impl History {
 
     pub fn is_replaying(&self) -> bool {
         self.is_replaying
+    }
+
+    /// Notes that etcd, at `revision`, no longer holds the object as our last change left it.
+    /// `found` is the version that it has now, unless it is gone.
+    pub fn note_missed(&mut self, found: Option<u64>, revision: u64) {
+        let change = found.unwrap_or(0).max(self.last.version.saturating_add(1));
+        self.missed = Some(Missed { change, list: found.unwrap_or(revision) });
+    }
+
+    /// Whether a change is known to have happened, and has yet to be heard.
+    pub fn is_behind(&self) -> bool {
+        self.missed.is_some()
+    }
+
+    /// The oldest version that a list may have.
+    pub fn list_floor(&self) -> Option<u64> {
+        self.version().max(self.missed.map(|missed| missed.list))
     }
 
     pub fn begin_list(&mut self, version: u64) {
@@ -67,6 +85,7 @@ impl History {
             return Ok(false);
         }
         self.last.set(version, object, is_deletion);
+        self.missed.take_if(|missed| version >= missed.change);
         self.version = self.version.max(version);
         Ok(true)
     }
@@ -78,6 +97,14 @@ impl History {
         self.version = self.version.max(version);
         Ok(())
     }
+}
+
+/// The least versions that make up for a change that was not heard. They differ for a deletion,
+/// whose own version a read does not tell.
+#[derive(Clone, Copy)]
+struct Missed {
+    change: u64,
+    list: u64,
 }
 
 /// The last event of a watch, or the newest item of a list.

@@ -3,7 +3,7 @@
 use super::{
     ApiError, Client, Selection,
     client::Call,
-    decode::{ListMetadata, decode},
+    decode::{ListMetadata, decode, version_of},
     history::LastChange,
     split::{ListPart, ListSplitter, WireError},
 };
@@ -13,6 +13,8 @@ pub struct Present {
     pub version: u64,
     /// Whether the object is as the last change left it, or there was no such change.
     pub agrees: bool,
+    /// The version of that object, if it is there and still selected.
+    pub found: Option<u64>,
 }
 
 /// It is a list, since the proxy has no right to `get`. With a name it reads one key of etcd, and
@@ -22,7 +24,10 @@ pub async fn probe<R: Listed>(
     selection: &Selection,
     last: Option<&LastChange>,
 ) -> Result<Present, ApiError> {
-    let mut selection = selection.without_filters();
+    // With no name, a filter could make the server read every key. With one, the labels must count:
+    // the watch will never tell of an object that they leave out.
+    let mut selection =
+        if last.is_some() { selection.without_fields() } else { selection.without_filters() };
     if let Some(last) = last {
         let wire::Object { metadata } = decode(last.object.clone().into())?;
         selection = selection.named(&metadata.name);
@@ -46,5 +51,7 @@ pub async fn probe<R: Listed>(
     }
     splitter.finish()?;
     let agrees = last.is_none_or(|last| last.left_behind() == found.as_deref());
-    Ok(Present { version: version.ok_or(WireError::Malformed)?, agrees })
+    let found = found.map(decode::<wire::Object>).transpose()?;
+    let found = found.map(|object| version_of(&object.metadata));
+    Ok(Present { version: version.ok_or(WireError::Malformed)?, agrees, found })
 }

@@ -64,7 +64,9 @@ impl Profile {
         profile.cluster.certificate_authority = Some("ca.crt".into());
         profile.user.token_file = Some("token".into());
         profile.namespace = read_text(&account.join("namespace"), MAX_FILE).ok();
-        profile.inline_files(account, "mount a service account token, or pass --kubeconfig")?;
+        let cure = "mount a service account token, pass --kubeconfig, or set \
+                    clientConnection.kubeconfig in the proxy's --config file";
+        profile.inline_files(account, cure)?;
         Ok(profile)
     }
 
@@ -239,7 +241,10 @@ mod tests {
         let write = |name, text| fs::write(account.path().join(name), text).unwrap();
         assert!(matches!(load(""), Err(ConnectError::NotInCluster)));
         let problem = load("fd00::1").err().unwrap().to_string();
-        assert!(problem.ends_with("mount a service account token, or pass --kubeconfig"));
+        assert!(problem.contains("mount a service account token, pass --kubeconfig"));
+        for problem in [problem, ConnectError::NotInCluster.to_string()] {
+            assert!(problem.contains("clientConnection.kubeconfig"), "{problem}");
+        }
 
         write("ca.crt", "authority");
         write("token", "first\n");

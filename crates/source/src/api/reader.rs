@@ -22,7 +22,8 @@ use crate::{Progress, wire::Listed};
 pub struct Selection {
     namespace: Option<String>,
     name: Option<String>,
-    parameters: Vec<String>,
+    labels: Vec<String>,
+    fields: Vec<String>,
 }
 
 impl Selection {
@@ -35,18 +36,22 @@ impl Selection {
     }
 
     pub fn fields(mut self, selector: &str) -> Self {
-        self.parameters.push(format!("fieldSelector={}", url_escape(selector)));
+        self.fields.push(format!("fieldSelector={}", url_escape(selector)));
         self
     }
 
     pub fn labels(mut self, selector: &str) -> Self {
-        self.parameters.push(format!("labelSelector={}", url_escape(selector)));
+        self.labels.push(format!("labelSelector={}", url_escape(selector)));
         self
     }
 
     /// Keeps the namespace and the name, on which a reader's rights may depend.
     pub(super) fn without_filters(&self) -> Self {
-        Self { parameters: Vec::new(), ..self.clone() }
+        Self { labels: Vec::new(), ..self.without_fields() }
+    }
+
+    pub(super) fn without_fields(&self) -> Self {
+        Self { fields: Vec::new(), ..self.clone() }
     }
 
     pub(super) fn url<R: Listed>(&self, query: Option<String>) -> String {
@@ -56,7 +61,8 @@ impl Selection {
         };
         let scope = self.namespace.as_ref().map(|name| format!("/namespaces/{}", url_escape(name)));
         let name = self.name.as_deref().map(name_selector);
-        let parameters: Vec<_> = self.parameters.iter().cloned().chain(name).chain(query).collect();
+        let filters = self.labels.iter().chain(&self.fields).cloned();
+        let parameters: Vec<_> = filters.chain(name).chain(query).collect();
         format!("/{api}/v1{}/{}?{}", scope.unwrap_or_default(), R::RESOURCE, parameters.join("&"))
     }
 }

@@ -48,6 +48,17 @@ impl Timing {
         Duration::from_secs(seconds + fastrand::u64(..=seconds / 6))
     }
 
+    /// For a watch that is costly to start: by default 5 to 10 minutes, as in client-go.
+    pub(super) fn long_watch_length(&self) -> Duration {
+        let seconds = self.watch.as_secs().max(1) * 10;
+        Duration::from_secs(fastrand::u64(seconds..seconds * 2))
+    }
+
+    /// The wait after a good watch broke. A server that stops cuts those of all nodes at once.
+    pub(super) fn jitter(&self) -> Duration {
+        self.first_backoff.mul_f64(fastrand::f64())
+    }
+
     /// About how long a watch waits for a server that hangs.
     pub(super) fn longest_silence(&self) -> Duration {
         self.watch + self.grace
@@ -56,6 +67,8 @@ impl Timing {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     #[test]
@@ -63,5 +76,12 @@ mod tests {
         let timing = Timing::default();
         let longest = (0..1000).map(|_| timing.watch_length() + timing.grace).max();
         assert_eq!(longest, Some(Duration::from_secs(38)));
+    }
+
+    #[test]
+    fn nodes_that_are_cut_at_once_come_back_at_different_times() {
+        let timing = Timing::default();
+        let tenths: BTreeSet<_> = (0..1000).map(|_| timing.jitter().as_millis() / 100).collect();
+        assert!(tenths.is_superset(&(0..8).collect()) && tenths.last() <= Some(&8), "{tenths:?}");
     }
 }

@@ -4,7 +4,7 @@
 //! back from a backup, and each of those looks like a cluster in which nothing happens. So a watch
 //! is short and must end on time. After one that breaks, and after a long quiet, two small requests
 //! verify that the server is current and that its [`History`] is the one that was followed. Only if
-//! they cannot show that is there a full list.
+//! they cannot show that is there a full list. Events are the exception: see [`is_verified`].
 
 use std::{
     convert::Infallible,
@@ -16,8 +16,8 @@ use kubelane_model::Change;
 use tracing::{debug, info, warn};
 
 use super::{
-    ApiError, Client, History, ListDecoder, Selection, WatchDecoder, backoff::WatchBackoff,
-    client::Call, probe::probe, split::WireError,
+    ApiError, Client, FirstList, History, ListDecoder, Selection, WatchDecoder,
+    backoff::WatchBackoff, client::Call, outage::Outage, probe::probe, split::WireError,
 };
 use crate::{Kind, Progress, wire::Listed};
 
@@ -29,10 +29,12 @@ pub struct Watcher<'a, R, S> {
     /// The proxy runs on every node, so after its first list it lists from the server's cache, and
     /// it can do without some kinds. Any other reader always gets consistent lists.
     proxy_kind: Option<Kind>,
+    first_list: FirstList,
     history: History,
     next: Step,
-    /// Since when the server may have been down, until it is verified or listed.
-    away_since: Option<Instant>,
+    outage: Outage,
+    /// When the current step began, or its watch last brought anything.
+    heard: Instant,
     /// Whether the last list ran out of time.
     list_was_slow: bool,
     backoff: WatchBackoff,
@@ -59,22 +61,25 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
             progress,
             sink,
             proxy_kind: None,
+            first_list: FirstList::Consistent,
             history: History::default(),
             next: Step::List,
-            away_since: None,
+            outage: Outage::default(),
+            heard: Instant::now(),
             list_was_slow: false,
             backoff: WatchBackoff::default(),
             kind: PhantomData,
         }
     }
 
-    pub fn for_proxy(self, kind: Kind) -> Self {
-        Self { proxy_kind: Some(kind), ..self }
+    pub fn for_proxy(self, kind: Kind, first_list: FirstList) -> Self {
+        Self { proxy_kind: Some(kind), first_list, ..self }
     }
 
     pub async fn run(mut self) -> Infallible {
         loop {
             let (server_was_ready, started) = (self.services_are_listed(), Instant::now());
+            self.heard = started;
             let result = match self.next {
                 Step::List => self.list_promptly().await,
                 Step::Watch => self.watch(Start::Resume).await,
@@ -98,6 +103,7 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
                 (self.sink)(Change::ListStart);
                 self.end_list();
             }
+            self.outage.note_wait(wait);
             tokio::time::sleep(wait).await;
         }
     }
@@ -122,10 +128,12 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
     pub async fn list(&mut self, limit: Option<Duration>) -> Result<(), ApiError> {
         // With a version and no page size, the server answers from its cache. With neither, the
         // list is consistent: a cache that lags could lack Services that the kernel still serves.
-        let query = self
-            .proxy_kind
-            .and(self.history.version())
-            .map(|version| format!("resourceVersion={version}&resourceVersionMatch=NotOlderThan"));
+        let query = match self.proxy_kind.and(self.history.list_floor()) {
+            Some(floor) => {
+                Some(format!("resourceVersion={floor}&resourceVersionMatch=NotOlderThan"))
+            }
+            None => (self.first_list == FirstList::Cached).then(|| "resourceVersion=0".into()),
+        };
         if self.proxy_kind.is_none() {
             (self.sink)(Change::ListStart);
         }
@@ -146,7 +154,7 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         decoder.finish()?;
         self.history.end_list(decoder.newest);
         self.end_list();
-        (self.next, self.away_since) = (Step::Watch, None);
+        (self.next, self.outage) = (Step::Watch, Outage::default());
         Ok(())
     }
 
@@ -156,6 +164,11 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         let present = probe::<R>(self.client, self.selection, self.history.last_change()).await?;
         if self.history.version().is_some_and(|ours| present.version < ours) {
             return Err(ApiError::Diverged);
+        }
+        self.heard = Instant::now();
+        let was_blip = self.outage.is_blip(timing.blip, self.heard);
+        if !present.agrees {
+            self.history.note_missed(present.found, present.version);
         }
         tokio::task::yield_now().await;
         if self.history.last_change().is_some() {
@@ -169,7 +182,7 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         }
         // That leaves weaker evidence: the object is as we left it, and there was no time to
         // restore a backup and to write it up to our version.
-        if present.agrees && self.away_since.is_none_or(|since| since.elapsed() < timing.blip) {
+        if was_blip && !self.history.is_behind() {
             return self.watch(Start::Verified).await;
         }
         debug!("listing {} again, as the API server's history may have changed", R::RESOURCE);
@@ -180,7 +193,9 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
     /// Ends well only when the server ends the watch on time.
     async fn watch(&mut self, start: Start) -> Result<(), ApiError> {
         let timing = self.client.timing;
-        let (version, length) = (self.history.start(start == Start::Replay), timing.watch_length());
+        let version = self.history.start(start == Start::Replay);
+        let length =
+            if is_verified::<R>() { timing.watch_length() } else { timing.long_watch_length() };
         let url = self.selection.url::<R>(Some(format!(
             "watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={}",
             length.as_secs(),
@@ -190,23 +205,30 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         let started = Instant::now();
         let mut answer = self.client.send(Call { limit: Some(limit), ..Call::get(&url) }).await?;
         let (accepted, mut decoder) = (Instant::now(), WatchDecoder::<R>::new());
+        self.heard = accepted;
         if start != Start::Replay {
-            self.note_watching(start == Start::Verified);
+            self.note_watching(start == Start::Verified || !is_verified::<R>());
         }
         loop {
             let (was_replaying, version) = (self.history.is_replaying(), self.history.version());
-            let left = length.saturating_sub(accepted.elapsed()) + timing.grace;
-            let chunk = answer.chunk_within(if was_replaying { timing.verify } else { left }).await;
-            let chunk = match chunk {
+            let is_owed = was_replaying || self.history.is_behind();
+            let left = match is_owed {
+                true => timing.verify.saturating_sub(accepted.elapsed()),
+                false => length.saturating_sub(accepted.elapsed()) + timing.grace,
+            };
+            let chunk = match answer.chunk_within(left).await {
                 Ok(Some(chunk)) => chunk,
                 Err(ApiError::Silent(_)) if was_replaying => return Err(ApiError::NotRepeated),
+                // Dropping the answer closes its connection, so a balancer can choose again.
+                Err(ApiError::Silent(_)) if is_owed => return Err(ApiError::Lagging),
                 Ok(None) => break,
                 Err(error) => return Err(error),
             };
+            self.heard = Instant::now();
             let fed = decoder.feed(&chunk, &mut self.history, self.sink);
             // A server that is cut off from etcd still sends bookmarks, but none that is newer.
             if was_replaying != self.history.is_replaying() || version < self.history.version() {
-                self.note_watching(true);
+                self.note_watching(!self.history.is_behind());
             }
             fed?;
         }
@@ -218,13 +240,16 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         if self.history.is_replaying() {
             return Err(ApiError::NotRepeated);
         }
-        let is_in_doubt = self.progress.staleness() > timing.quiet;
+        if self.history.is_behind() {
+            return Err(ApiError::Lagging);
+        }
+        let is_in_doubt = is_verified::<R>() && self.progress.staleness() > timing.quiet;
         self.next = if is_in_doubt { Step::Verify } else { Step::Watch };
         Ok(())
     }
 
     fn note_watching(&mut self, is_current: bool) {
-        (self.next, self.away_since) = (Step::Watch, None);
+        (self.next, self.outage) = (Step::Watch, Outage::default());
         if is_current {
             self.progress.note_contact();
         }
@@ -257,25 +282,32 @@ impl<'a, R: Listed, S: Fn(Change<R>)> Watcher<'a, R, S> {
         }
 
         if matches!(error, ApiError::Diverged) || was_listing && error.is_bad_version() {
-            self.history = History::default();
+            (self.history, self.first_list) = (History::default(), FirstList::Consistent);
         }
         // A server that asks for patience is up. One that said nothing may have been down since
-        // the request began.
-        if error.code() != Some(429) {
-            self.away_since.get_or_insert(if is_cut || error.code().is_some() {
-                now
-            } else {
-                started
-            });
+        // it was last heard.
+        match error.code() {
+            Some(429) => self.outage.stop(self.client.timing.blip, now),
+            None if !is_cut => self.outage.begin(self.heard),
+            _ => self.outage.begin(now),
         }
         // A kind that an older cluster lacks is as fresh as it can be.
         if self.is_withheld(error) && self.history.version().is_none() {
             progress.note_contact();
         }
         let was_watching = self.next == Step::Watch && now - started >= HEALTHY_WATCH;
-        self.next = if was_listing || needs_list(error) { Step::List } else { Step::Verify };
-        if was_watching && (is_cut || matches!(error, ApiError::Silent(_))) {
-            return Duration::ZERO;
+        let was_dropped = is_cut || matches!(error, ApiError::Silent(_));
+        self.next = if was_listing || needs_list(error) {
+            Step::List
+        } else if is_verified::<R>() {
+            Step::Verify
+        } else if was_dropped || error.code() == Some(429) {
+            Step::Watch
+        } else {
+            Step::List
+        };
+        if was_watching && was_dropped {
+            return self.client.timing.jitter();
         }
         self.backoff.next(&self.client.timing, error.retry_after(), now)
     }
@@ -292,6 +324,12 @@ enum Start {
     Replay,
 }
 
+/// Events have no watch cache. Their watch gets no bookmarks, and each new one makes etcd read every
+/// Event written since its version. So it is long, and is not verified.
+fn is_verified<R: Listed>() -> bool {
+    R::RESOURCE != "events"
+}
+
 /// Whether a watch that failed so cannot be resumed.
 fn needs_list(error: &ApiError) -> bool {
     match error {
@@ -299,7 +337,7 @@ fn needs_list(error: &ApiError) -> bool {
         ApiError::Wire(WireError::CutShort) => false,
         // The same frame would come again.
         ApiError::Wire(_) => true,
-        ApiError::Diverged | ApiError::NotRepeated => true,
+        ApiError::Diverged | ApiError::NotRepeated | ApiError::Lagging => true,
         ApiError::Refused(_) => error.is_bad_version(),
     }
 }
@@ -310,6 +348,11 @@ fn cure<R: Listed>(proxy_kind: Option<Kind>, error: &ApiError) -> String {
     match error.code() {
         Some(401) => "; check that the token or client certificate is valid and current".into(),
         Some(403) if proxy_kind.is_none() => format!("; grant list and watch on {resource}"),
+        Some(403) if proxy_kind == Some(Kind::ServiceCidr) => format!(
+            "; before Kubernetes 1.33 that is normal, and unused cluster IPs go unblocked; from \
+             1.33 on, grant list and watch on {resource}, as the ClusterRole system:node-proxier \
+             then does"
+        ),
         Some(403) => format!(
             "; grant list and watch on {resource}, as the ClusterRole system:node-proxier does"
         ),

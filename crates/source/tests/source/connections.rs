@@ -8,7 +8,7 @@ use std::{
 };
 
 use kubelane_source::{Client, ClientSettings, Kind};
-use rcgen::{BasicConstraints, CertificateParams, IsCa, date_time_ymd};
+use rcgen::{BasicConstraints, CertificateParams, ExtendedKeyUsagePurpose, IsCa, date_time_ymd};
 use serde_json::{Value, json};
 
 use crate::{
@@ -42,6 +42,23 @@ fn a_server_may_show_its_own_authority_if_the_name_and_the_dates_fit() {
     let authority = fs::read(server.folder.path().join("ca.crt")).unwrap();
     replace(lookalike.folder.path(), "ca.crt", authority);
     lookalike.follow(PATIENT).problem(Kind::Service, "invalid peer certificate");
+}
+
+#[test]
+fn an_authority_that_is_only_for_clients_is_no_server() {
+    use ExtendedKeyUsagePurpose::{Any, ClientAuth, ServerAuth};
+
+    let start = |purposes| {
+        let mut params = CertificateParams::new(["127.0.0.1".into()]).unwrap();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.extended_key_usages = purposes;
+        Server::certified(&params, 200)
+    };
+    start(vec![ClientAuth]).follow(PATIENT).problem(Kind::Service, "InvalidPurpose");
+    for server in [vec![ClientAuth, ServerAuth], vec![Any]].map(start) {
+        let _follower = server.follow(PATIENT);
+        server.request("GET");
+    }
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::{
 };
 
 use kubelane_model::{Change, Event};
-use kubelane_source::{Client, ClientSettings, Kind, Recorder, Source, Stats, Timing};
+use kubelane_source::{Client, ClientSettings, FirstList, Kind, Recorder, Source, Stats, Timing};
 use serde_json::{Value, json};
 use tokio::{runtime::Runtime, sync::oneshot};
 
@@ -23,10 +23,19 @@ pub struct Follower {
 
 impl Follower {
     pub fn api(kubeconfig: &Path, node: &'static str, timing: Timing) -> Self {
+        Self::api_from(FirstList::Consistent, kubeconfig, node, timing)
+    }
+
+    pub fn api_from(
+        first: FirstList,
+        kubeconfig: &Path,
+        node: &'static str,
+        timing: Timing,
+    ) -> Self {
         let settings = ClientSettings { kubeconfig: Some(kubeconfig.into()), ..Default::default() };
         let runtime = runtime();
         let client = runtime.block_on(Client::connect(&settings)).unwrap();
-        let source = Source::api(client.with_timing(timing));
+        let source = Source::api(client.with_timing(timing)).with_first_list(first);
         Self::start(runtime, source, node)
     }
 

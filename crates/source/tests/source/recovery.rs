@@ -2,13 +2,16 @@
 
 use std::{
     sync::mpsc,
+    thread,
     time::{Duration, Instant},
 };
 
-use kubelane_source::{Kind, Timing};
+use kubelane_source::{
+    Client, ClientSettings, FirstList, Kind, Progress, Selection, Timing, listed, wire::Metadata,
+};
 
 use crate::{
-    follower::{BRIEF, Follower, PATIENT},
+    follower::{BRIEF, Follower, NODE, PATIENT, runtime},
     protobuf::{field, frame, list, metadata, service, status},
     scripted::{CONSISTENT_LIST, Exchange, Server, list_from, probe_of, watch_from},
 };
@@ -63,7 +66,7 @@ fn a_list_that_hangs_is_left_as_soon_as_a_watch_and_the_next_gets_longer() {
     let follower = server.follow(Timing { grace: Duration::ZERO, ..BRIEF });
     let _hung = server.request(CONSISTENT_LIST);
     let slow = server.request(CONSISTENT_LIST);
-    std::thread::sleep(BRIEF.watch * 3 / 2);
+    thread::sleep(BRIEF.watch * 3 / 2);
     slow.answer(200, &list("5", &[]));
     follower.expect(&["start", "end"]);
 }
@@ -160,7 +163,8 @@ fn a_last_change_too_old_to_replay_costs_a_list_only_if_the_history_may_differ()
     for (timing, found, next) in [
         (PATIENT, vec![service("a", "3")], watch_from(5)),
         (PATIENT, vec![service("a", "2")], list_from(5)),
-        (PATIENT, vec![], list_from(5)),
+        (PATIENT, vec![service("a", "8")], list_from(8)),
+        (PATIENT, vec![], list_from(9)),
         (long, vec![service("a", "3")], list_from(5)),
     ] {
         let (server, _follower, watch) = Server::watching(timing);
@@ -179,6 +183,117 @@ fn a_server_that_only_asks_for_patience_has_not_been_away() {
     server.request(&watch_from(5)).answer(429, b"{}");
     probed(&server, "9").send(&frame("ERROR", &status(410))).end();
     server.request(&watch_from(5));
+}
+
+#[test]
+fn a_429_does_not_undo_a_long_outage() {
+    let (server, _follower, watch) = Server::watching(Timing { blip: Duration::ZERO, ..PATIENT });
+    drop(watch);
+    server.request(&probe_of("a")).answer(429, b"{}");
+    probed(&server, "9").send(&frame("ERROR", &status(410))).end();
+    server.request(&list_from(5));
+}
+
+#[test]
+fn by_default_neither_a_429_nor_a_short_wait_of_ours_costs_a_list() {
+    let timing = Timing { blip: Timing::default().blip, ..PATIENT };
+    for (code, seconds) in [(429, 13), (503, 5)] {
+        let (server, _follower, watch) = Server::watching(timing);
+        drop(watch);
+        let headers = format!("Connection: close\r\nRetry-After: {seconds}");
+        server.request(&probe_of("a")).begin_with(code, &headers).end();
+        probed(&server, "9").send(&frame("ERROR", &status(410))).end();
+        server.request(&watch_from(5));
+    }
+}
+
+#[test]
+fn by_default_a_silence_counts_from_the_last_thing_heard() {
+    let [watch, grace] = [5, 1].map(Duration::from_secs);
+    let timing = Timing { watch, grace, blip: Timing::default().blip, ..PATIENT };
+    let (server, _follower, hung) = Server::watching(timing);
+    let _hung = (0..10).fold(hung, |hung, _| {
+        thread::sleep(watch / 10);
+        hung.send(&bookmark("5"))
+    });
+    probed(&server, "9").send(&frame("ERROR", &status(410))).end();
+    server.request(&watch_from(5));
+}
+
+#[test]
+fn a_cache_that_repeats_our_change_but_lacks_a_later_one_is_left() {
+    for (found, floor) in [(vec![service("a", "8")], 8), (vec![], 9)] {
+        let (server, follower, watch) =
+            Server::watching(Timing { verify: Duration::from_secs(2), ..PATIENT });
+        let listed = Instant::now();
+        drop(watch);
+        server.request(&probe_of("a")).answer(200, &list("9", &found));
+        let stuck = server.request(&watch_from(2)).begin_with(200, "Connection: keep-alive");
+        let stuck = stuck.send(&added("a", "3")).send(&bookmark("6"));
+        follower.problem(Kind::Service, "the API server's cache lags");
+        assert!(stuck.see_it_closed());
+        let _list = server.request(&list_from(floor));
+        assert!(listed.elapsed() <= staleness(&follower));
+    }
+}
+
+#[test]
+fn a_watch_is_fresh_once_it_has_brought_the_change_that_etcd_showed() {
+    let (server, follower, watch) = Server::watching(BRIEF);
+    let listed = Instant::now();
+    drop(watch);
+    server.request(&probe_of("a")).answer(200, &list("9", &[service("a", "8")]));
+    let replay = server.request(&watch_from(2)).begin(200);
+    let replay = replay.send(&added("a", "3")).send(&added("b", "6")).send(&added("c", "7"));
+    follower.expect(&["apply b", "apply c"]);
+    assert!(listed.elapsed() <= staleness(&follower));
+    let sent = Instant::now();
+    replay.send(&added("a", "8")).end_on_time();
+    let _held = server.request(&watch_from(8));
+    assert!(staleness(&follower) <= sent.elapsed());
+}
+
+#[test]
+fn only_the_first_list_may_come_from_a_cache_of_any_age() {
+    let server = Server::start(200);
+    let _follower = Follower::api_from(FirstList::Cached, &server.kubeconfig, NODE, PATIENT);
+    server.request("&resourceVersion=0 ").answer(503, b"{}");
+    server.request("&resourceVersion=0 ").answer(200, &list("5", &[]));
+    server.request(&watch_from(5)).answer(410, b"{}");
+    server.request(&list_from(5)).answer(410, b"{}");
+    server.request(CONSISTENT_LIST);
+}
+
+#[test]
+fn a_watch_of_events_is_long_and_is_never_verified() {
+    #[derive(Clone, prost::Message, serde::Deserialize)]
+    struct Event {
+        #[prost(message, required, tag = "1")]
+        metadata: Metadata,
+    }
+    listed!(Event, "Event", "events", "");
+
+    let server = Server::start(200);
+    let kubeconfig = Some(server.kubeconfig.clone());
+    let script = thread::spawn(move || {
+        server.request("/events? ").answer(200, &list("5", &[service("a", "3")]));
+        let watch = server.request(&watch_from(5));
+        let (_, rest) = watch.head.split_once("timeoutSeconds=").unwrap();
+        assert!((300..600).contains(&rest[..3].parse().unwrap_or(0)), "{}", watch.head);
+        drop(watch.begin(200));
+        server.request(&watch_from(5)).answer(503, b"{}");
+        server.request("/events? ");
+    });
+    runtime().block_on(async {
+        let settings = ClientSettings { kubeconfig, ..Default::default() };
+        let timing = Timing { watch: Timing::default().watch, ..PATIENT };
+        let client = Client::connect(&settings).await.unwrap().with_timing(timing);
+        let (selection, progress) = (Selection::default(), Progress::default());
+        tokio::select! {
+            never = client.watch::<Event>(&selection, &progress, drop) => match never {},
+            ended = tokio::task::spawn_blocking(|| script.join()) => ended.unwrap().unwrap(),
+        }
+    });
 }
 
 #[test]

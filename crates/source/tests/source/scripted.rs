@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use kubelane_source::Timing;
+use kubelane_source::{EXCLUDING_LABELS, Timing, url_escape};
 use rcgen::{CertificateParams, KeyPair};
 use rustls::{ServerConfig, ServerConnection, StreamOwned, crypto::aws_lc_rs};
 use serde_json::json;
@@ -26,7 +26,7 @@ use crate::{
 
 pub struct Server {
     pub folder: TempDir,
-    kubeconfig: PathBuf,
+    pub kubeconfig: PathBuf,
     address: SocketAddr,
     requests: mpsc::Receiver<Exchange>,
     away: Arc<AtomicBool>,
@@ -131,7 +131,12 @@ impl Exchange {
 
     /// Ends the answer, and tells whether the client then closes the connection unused.
     pub fn end_and_see_it_closed(self) -> bool {
-        self.send(b"").stream.read(&mut [0]).unwrap_or(0) == 0
+        self.send(b"").see_it_closed()
+    }
+
+    /// Waits for the client to act, and tells whether it closed the connection.
+    pub fn see_it_closed(mut self) -> bool {
+        self.stream.read(&mut [0]).unwrap_or(0) == 0
     }
 
     pub fn send(self, chunk: &[u8]) -> Self {
@@ -158,12 +163,14 @@ pub fn list_from(version: u32) -> String {
 }
 
 pub fn watch_from(version: u32) -> String {
-    format!("&watch=true&allowWatchBookmarks=true&resourceVersion={version}&")
+    format!("watch=true&allowWatchBookmarks=true&resourceVersion={version}&")
 }
 
 /// The consistent read of one Service.
 pub fn probe_of(name: &str) -> String {
-    format!("/namespaces/shop/services?fieldSelector=metadata%2Ename%3D{name}&limit=1 HTTP")
+    let labels = url_escape(&EXCLUDING_LABELS.map(|label| format!("!{label}")).join(","));
+    let name = format!("fieldSelector=metadata%2Ename%3D{name}");
+    format!("/namespaces/shop/services?labelSelector={labels}&{name}&limit=1 HTTP")
 }
 
 /// No parameter follows the label selector.
@@ -180,7 +187,7 @@ fn dispatch(stream: Stream, optional_status: u16, test: &mpsc::Sender<Exchange>)
     reader.read_exact(&mut body)?;
     let exchange = Exchange { head, body, stream: reader.into_inner() };
     let has = |words| exchange.head.contains(words);
-    if has("/services?") || has("/events ") {
+    if has("/services?") || has("/events") {
         drop(test.send(exchange));
     } else if optional_status != 200 && !has("/endpointslices?") {
         exchange.answer(optional_status, b"{}");

@@ -200,7 +200,8 @@ fn withheld_nodes_and_service_cidrs_count_as_empty() {
         let follower = server.follow(PATIENT);
         server.request("GET").answer(200, &list("5", &[]));
         assert_eq!(tracker(follower.lists()).unlisted().count(), 0);
-        follower.problem(Kind::ServiceCidr, cure);
+        let problem = follower.problem(Kind::ServiceCidr, cure);
+        assert!(problem.contains("before Kubernetes 1.33 that is normal"), "{problem}");
     }
 }
 
