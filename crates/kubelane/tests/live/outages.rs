@@ -1,6 +1,6 @@
 //! The API server goes away, in several ways.
 
-use std::{env, time::Instant};
+use std::{env, fs, time::Instant};
 
 use crate::{stage::*, wire};
 
@@ -73,6 +73,30 @@ fn after_its_version_is_compacted_it_lists_again_and_misses_nothing() {
     s.expect_served_by(&s.far);
     expect_soon(&s.client, &cluster_ips(&gone), &["dropped"]);
     load.stop().assert_no_loss();
+}
+
+#[test]
+fn only_a_node_with_no_rules_to_lose_starts_from_the_servers_cache() {
+    let folder = kubelane_testbed::scratch_dir();
+    let [policy, log] = ["policy", "log"].map(|name| folder.path().join(name));
+    let rule = json!({"level": "Metadata", "verbs": ["list"], "omitStages": ["ResponseComplete"]});
+    let rules = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [rule]});
+    fs::write(&policy, rules.to_string()).unwrap();
+    let s = Stage::with_own_server(&[
+        &format!("--audit-policy-file={}", policy.display()),
+        &format!("--audit-log-path={}", log.display()),
+    ]);
+    let starts_from_cache = || {
+        serving(s.kubelane()).terminate();
+        let log = fs::read_to_string(&log).unwrap();
+        let list = log.lines().rfind(|line| line.contains("/v1/services?labelSelector"));
+        list.unwrap().contains("resourceVersion=0")
+    };
+    assert!(starts_from_cache());
+    assert!(!starts_from_cache());
+    s.node1.run("nft flush ruleset");
+    s.node1.run("nft add table ip kube-proxy");
+    assert!(!starts_from_cache());
 }
 
 fn outlasts(silence: fn(&Stage)) {
