@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use crate::{Change, Cluster, Ingress, Permit, Service};
@@ -19,12 +20,30 @@ pub struct Batch {
 
 /// Tells the loop of progress as it happens, so that no Service waits for the rest of its batch.
 #[derive(Clone)]
-pub struct Reporter(UnboundedSender<Report>);
+pub struct Reporter {
+    reports: UnboundedSender<Report>,
+    landing: Arc<Landing>,
+}
+
+/// Given a Service's UID, waits until the annotations reported for it so far are in the cluster.
+type Landing = dyn Fn(&str) -> BoxFuture<'static, Result<(), String>> + Send + Sync;
 
 impl Reporter {
+    /// For a dry run or a test, in which every annotation lands at once.
     pub fn channel() -> (Self, UnboundedReceiver<Report>) {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        (Self(sender), receiver)
+        Self::landing_by(|_| async { Ok(()) }.boxed())
+    }
+
+    /// For a test in which no annotation lands.
+    pub fn refusing() -> (Self, UnboundedReceiver<Report>) {
+        Self::landing_by(|_| async { Err("cannot annotate the Service".into()) }.boxed())
+    }
+
+    pub(crate) fn landing_by(
+        landing: impl Fn(&str) -> BoxFuture<'static, Result<(), String>> + Send + Sync + 'static,
+    ) -> (Self, UnboundedReceiver<Report>) {
+        let (reports, receiver) = mpsc::unbounded_channel();
+        (Self { reports, landing: Arc::new(landing) }, receiver)
     }
 
     /// Announces a change just before it is written. The loop logs it.
@@ -36,6 +55,18 @@ impl Reporter {
     pub fn annotate(&self, service: &Service, key: &str, value: Option<&str>) {
         let (uid, key, value) = (service.uid.clone(), key.into(), value.map(Into::into));
         self.send(Report::Annotate { uid, key, value });
+    }
+
+    /// Like [`Self::annotate`], but returns once the cluster has it. Use it before a write to the
+    /// cloud that could not be found or undone, after a kill, without the annotation.
+    pub async fn record(
+        &self,
+        service: &Service,
+        key: &str,
+        value: Option<&str>,
+    ) -> Result<(), String> {
+        self.annotate(service, key, value);
+        (self.landing)(&service.uid).await
     }
 
     /// Puts a Warning Event on the Service. Call it on every pass: the loop drops repeats.
@@ -56,7 +87,7 @@ impl Reporter {
 
     fn send(&self, report: Report) {
         // The receiver goes only when the process is stopping.
-        let _ = self.0.send(report);
+        let _ = self.reports.send(report);
     }
 }
 
@@ -75,7 +106,7 @@ pub enum Outcome {
     Ready(Vec<Ingress>),
     /// Nothing of the Service is left in the cloud, so its finalizer may go.
     Removed,
-    /// The cloud is busy. No failure: the backoff does not grow.
+    /// The cloud is busy. No failure, unless it goes on for minutes with no change written.
     Waiting { on: String, after: Duration },
     /// The status stays as it was. The message goes into an Event, for the Service's owner.
     Failed { message: String, retry: Retry },

@@ -39,6 +39,8 @@ pub struct Config {
     pub api_burst: u32,
     pub resync_period: Option<Duration>,
     pub retry_delay: Duration,
+    /// How long a Service may wait for a busy cloud before that counts as a failure.
+    pub patience: Duration,
     pub election: Option<Election>,
     pub secure_address: Option<SocketAddr>,
     pub tls: TlsOptions,
@@ -81,6 +83,8 @@ pub struct Election {
     pub name: String,
     /// The Lease of a controller for our class alone, which we must hold too.
     pub class_name: Option<String>,
+    /// The class after which one of the two is named.
+    pub class: Option<String>,
     pub lease_duration: Duration,
     pub renew_deadline: Duration,
     pub retry_period: Duration,

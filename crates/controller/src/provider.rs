@@ -28,6 +28,18 @@ pub trait Provider: Sized + Send + Sync + 'static {
     /// an error the last good settings stay.
     fn reload(&self) -> Result<bool, Cause>;
 
+    /// Logs in, and reads something cheap. A replica is not ready until this has passed with its
+    /// present settings, so that a rollout with a wrong secret does not replace one that works.
+    fn check(&self) -> impl Future<Output = Result<(), Cause>> + Send {
+        async { Ok(()) }
+    }
+
+    /// The keys of the node labels that a Service's members depend on; with no Service, those that
+    /// [`Self::maintain`] reads. A change of any other label starts no pass. None stands for all.
+    fn node_labels(&self, _service: Option<&Service>) -> Option<Vec<String>> {
+        None
+    }
+
     /// Asked at start and after a reload.
     fn needs(&self) -> Needs;
 

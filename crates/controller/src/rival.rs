@@ -1,8 +1,14 @@
 //! Notices a stock controller at work on our Services, by its Events. It owns no clock.
 //!
 //! An Event's own times are by another machine's clock, so what counts is when it reaches us.
+//!
+//! Whoever may edit a namespace may write such an Event there. So an Event stops work only on the
+//! Service that it names. A real rival soon names every Service that it touches.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use kubelane_model::{Change, Name};
 use kubelane_source::{Selection, listed, wire::Metadata};
@@ -16,7 +22,8 @@ pub struct Rival {
     newest: u64,
     /// Fresh Events whose Service may not have reached us yet.
     suspects: Vec<(Instant, Sighting)>,
-    last: Option<(Instant, Sighting)>,
+    /// The latest sign on each Service that is stopped.
+    signs: BTreeMap<Name, (Instant, Sighting)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,21 +67,30 @@ impl Rival {
             proofs.extend((verdict == Some(true)).then(|| sighting.clone()));
             verdict.is_none() && now < *at + WATCH_LAG
         });
-        self.last = proofs.last().map(|proof| (now, proof.clone())).or(self.last.take());
+        self.signs.extend(proofs.iter().map(|seen| (seen.service.clone(), (now, seen.clone()))));
         proofs
     }
 
-    /// The latest sign of a rival, until it has been quiet for long enough.
-    pub fn active(&self, now: Instant) -> Option<&Sighting> {
-        self.last.as_ref().filter(|(at, _)| now < *at + QUIET).map(|(_, sighting)| sighting)
+    /// Forgets the Services on which it has been quiet for long enough, and gives them.
+    pub fn expire(&mut self, now: Instant) -> Vec<Name> {
+        self.signs.extract_if(.., |_, (at, _)| now >= *at + QUIET).map(|(name, _)| name).collect()
+    }
+
+    /// The latest sign on any Service that is stopped.
+    pub fn latest(&self) -> Option<&Sighting> {
+        self.signs.values().max_by_key(|(at, _)| *at).map(|(_, sighting)| sighting)
+    }
+
+    pub fn is_active(&self) -> bool {
+        !self.signs.is_empty()
     }
 }
 
 impl Sighting {
     pub fn explain(&self) -> String {
         format!(
-            "another service-controller is at work on Service {} (Event {}), so all writes stop \
-             until it has been quiet for 10 minutes; add -service to the --controllers of every \
+            "another service-controller is at work on Service {} (Event {}), so its balancer is left \
+             alone until that has been quiet for 10 minutes; add -service to the --controllers of every \
              cloud-controller-manager",
             self.service,
             self.reason.escape_debug(),
@@ -106,7 +122,7 @@ struct Reference {
 
 const QUIET: Duration = Duration::from_secs(600);
 /// How far the watch of Services may be behind that of Events.
-const WATCH_LAG: Duration = Duration::from_secs(5);
+pub const WATCH_LAG: Duration = Duration::from_secs(5);
 
 #[cfg(test)]
 mod tests {
@@ -143,8 +159,8 @@ mod tests {
             rival.apply(event(version), now);
             rival.judge(now, |_| Some(true));
         }
-        assert!(rival.active(start + QUIET).is_some());
-        assert!(rival.active(start + QUIET * 3 / 2).is_none());
+        assert_eq!((rival.expire(start + QUIET).len(), rival.is_active()), (0, true));
+        assert_eq!((rival.expire(start + QUIET * 3 / 2).len(), rival.is_active()), (1, false));
     }
 
     #[test]
@@ -159,7 +175,7 @@ mod tests {
             rival.apply(event(1), now);
             rival.judge(now + delay, |_| first);
             rival.judge(now + delay, |_| Some(true));
-            assert_eq!(rival.active(now + delay).is_some(), is_rival);
+            assert_eq!(rival.is_active(), is_rival);
         }
     }
 }

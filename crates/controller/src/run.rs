@@ -113,6 +113,7 @@ async fn serve(
             error = lead => Err(error),
             () = engine.astray.notified() => Err(RunError::OtherCluster),
             never = engine.follow_settings() => match never {},
+            never = engine.check_login() => match never {},
         }
     };
     let result = tokio::select! {

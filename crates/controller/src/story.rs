@@ -1,6 +1,6 @@
 //! Decides which Events tell a Service's owner of our work. A pass that changes nothing has none.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Instant};
 
 use crate::{Change, Intent, queue::Trigger};
 
@@ -12,6 +12,8 @@ pub struct Story {
     has_failed: bool,
     has_new_members: bool,
     warned: HashSet<Notice>,
+    /// Since when every pass has ended in waiting for the cloud.
+    waiting_since: Option<Instant>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -40,12 +42,20 @@ impl Story {
     }
 
     pub fn change(&mut self, intent: Intent, trigger: Trigger, change: &Change) -> Option<Notice> {
+        self.waiting_since = None;
         if intent == Intent::Ensure && (trigger == Trigger::Nodes || change.kind == Change::MEMBERS)
         {
             self.has_new_members = true;
             return None;
         }
         self.announce(intent)
+    }
+
+    /// Takes the start of a pass that ended in waiting, or None for any other end. Gives the start
+    /// of the first such pass in a row.
+    pub fn note_waiting(&mut self, began: Option<Instant>) -> Option<Instant> {
+        self.waiting_since = began.map(|began| self.waiting_since.unwrap_or(began));
+        self.waiting_since
     }
 
     pub fn warn(&mut self, reason: &'static str, message: String) -> Option<Notice> {

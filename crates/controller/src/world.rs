@@ -7,7 +7,7 @@ mod tests;
 mod view;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -27,8 +27,10 @@ pub struct World {
     /// For each Service and node, the number of slices that name it.
     hosts: HashMap<Name, BTreeMap<String, usize>>,
     namespaces: Mirror<Labels>,
-    /// Dropped on each change.
-    snapshot: Option<Arc<Cluster>>,
+    /// With the revision of the Services in it. Any other change drops it.
+    snapshot: Option<(u64, Arc<Cluster>)>,
+    /// The keys of the members' labels that have changed since this was last taken.
+    pub changed_labels: BTreeSet<String>,
 }
 
 /// What a change of Nodes has touched.
@@ -51,6 +53,7 @@ impl World {
             hosts: HashMap::new(),
             namespaces: Mirror::default(),
             snapshot: None,
+            changed_labels: BTreeSet::new(),
         }
     }
 
@@ -59,19 +62,29 @@ impl World {
     }
 
     pub fn services_mut(&mut self) -> &mut Ledger {
-        self.snapshot = None;
         &mut self.ledger
     }
 
-    /// The first list is no news.
+    /// The first list is no news. Nor are a member's labels, which go to `changed_labels`.
     pub fn apply_node(&mut self, change: Change<wire::Node>) -> NodeNews {
         let was_listed = self.nodes.is_listed;
         let edits = self.nodes.apply(change, |node| view::node(node).into());
         self.snapshot.take_if(|_| !edits.is_empty());
-        let nodes = edits.into_iter().flat_map(|(_, versions)| versions).flatten();
-        let news =
-            nodes.map(|node| if node.excluded { NodeNews::Excluded } else { NodeNews::Members });
-        news.max().filter(|_| was_listed).unwrap_or_default()
+        let mut news = NodeNews::None;
+        for (_, versions) in edits.into_iter().filter(|_| was_listed) {
+            match versions {
+                [Some(old), Some(new)] if !new.excluded && differ_only_in_labels(&old, &new) => {
+                    let keys = old.labels.keys().chain(new.labels.keys());
+                    let changed = keys.filter(|key| old.labels.get(*key) != new.labels.get(*key));
+                    self.changed_labels.extend(changed.cloned());
+                }
+                _ if versions.iter().flatten().all(|node| node.excluded) => {
+                    news = news.max(NodeNews::Excluded);
+                }
+                _ => news = NodeNews::Members,
+            }
+        }
+        news
     }
 
     /// Gives the Services whose endpoints are now on other nodes.
@@ -115,8 +128,10 @@ impl World {
     }
 
     pub fn cluster(&mut self) -> Arc<Cluster> {
-        let cluster = self.snapshot.take().unwrap_or_else(|| self.build().into());
-        self.snapshot.insert(cluster).clone()
+        let revision = self.ledger.revision;
+        let current = self.snapshot.take().filter(|(of, _)| *of == revision);
+        let snapshot = current.unwrap_or_else(|| (revision, self.build().into()));
+        self.snapshot.insert(snapshot).1.clone()
     }
 
     fn build(&self) -> Cluster {
@@ -137,4 +152,9 @@ impl World {
             services,
         }
     }
+}
+
+fn differ_only_in_labels(old: &Node, new: &Node) -> bool {
+    let Node { name: _, labels: _, provider_id, addresses, excluded } = old;
+    (provider_id, addresses, excluded) == (&new.provider_id, &new.addresses, &new.excluded)
 }

@@ -72,7 +72,7 @@ pub static SECTIONS: &[(&str, &[Flag<Use>])] = &[
         read("tls-cert-file", Text, "", "Without it, the certificate is self-signed"),
         read("tls-private-key-file", Text, "", "Its key"),
         read("tls-min-version", Text, "VersionTLS12", "Or VersionTLS13"),
-        read("authorization-always-allow-paths", List, "", "If given, any other path needs a bearer token"),
+        read("authorization-always-allow-paths", List, "", "The paths that need no bearer token; by default the three probes"),
         read("authentication-kubeconfig", Text, "", "Where tokens are checked. If given, /metrics needs one"),
         read("authorization-kubeconfig", Text, "", "Where rights are checked. If given, /metrics needs a token"),
         read("v", Int, "0", "3 adds debug logs, 5 traces").short('v'),

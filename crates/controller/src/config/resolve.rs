@@ -62,6 +62,7 @@ impl Config {
                     .choice("logging-format", &[("text", Format::Text), ("json", Format::Json)])?,
                 verbosity: values.number("v", "0 or more")?,
             },
+            patience: Duration::from_secs(300),
             dry_run: values.switch("dry-run"),
             json: values.choice("output", &[("text", false), ("json", true)])?,
             provider,
@@ -122,6 +123,10 @@ fn election(values: &Values, provider: &str, scope: &Scope) -> Result<Election, 
         namespace: values.text("leader-elect-resource-namespace"),
         name,
         class_name,
+        class: scope
+            .class
+            .clone()
+            .filter(|_| values.some_text("leader-elect-resource-name").is_none()),
         lease_duration: values.duration("leader-elect-lease-duration")?,
         renew_deadline: values.duration("leader-elect-renew-deadline")?,
         retry_period: values.duration("leader-elect-retry-period")?,
@@ -146,17 +151,15 @@ fn secure_address(values: &Values) -> Result<Option<SocketAddr>, ConfigError> {
     Ok((port != 0).then_some((ip, port).into()))
 }
 
-/// Any flag that asks for credentials gives upstream's rule: only the probes are open.
+/// As upstream, only the probes are open by default.
 fn access(values: &Values) -> Access {
     const OPEN: &str = "authorization-always-allow-paths";
-    let [authentication_kubeconfig, authorization_kubeconfig, client_ca] =
-        ["authentication-kubeconfig", "authorization-kubeconfig", "client-ca-file"]
+    let [authentication_kubeconfig, authorization_kubeconfig] =
+        ["authentication-kubeconfig", "authorization-kubeconfig"]
             .map(|flag| values.some_text(flag).map(PathBuf::from));
-    let files = [&authentication_kubeconfig, &authorization_kubeconfig, &client_ca];
-    let open_paths = match files.into_iter().any(Option::is_some) {
-        _ if values.has(OPEN) => values.list(OPEN).to_vec(),
-        true => ["/healthz", "/livez", "/readyz"].map(String::from).to_vec(),
-        false => vec!["*".into()],
+    let open_paths = match values.has(OPEN) {
+        true => values.list(OPEN).to_vec(),
+        false => ["/healthz", "/livez", "/readyz"].map(String::from).to_vec(),
     };
     Access { open_paths, authentication_kubeconfig, authorization_kubeconfig }
 }

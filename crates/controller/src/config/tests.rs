@@ -21,6 +21,7 @@ fn the_defaults_are_upstreams_but_for_our_own_names() {
         namespace,
         name,
         class_name: None,
+        class: None,
         lease_duration,
         renew_deadline,
         retry_period,

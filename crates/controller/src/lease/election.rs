@@ -21,8 +21,11 @@ impl Elector {
         let id = fastrand::u128(..);
         let part = |shift: u32, digits: usize| format!("{:032x}", id << shift)[..digits].to_owned();
         let uuid = [part(0, 8), part(32, 4), part(48, 4), part(64, 4), part(80, 12)].join("-");
+        // Two classes can come to one Lease name, and then tell each other apart by this.
+        let class = settings.class.as_ref().map(|class| format!("{CLASS_MARK}{class}"));
+        let identity = format!("{host}_{uuid}{}", class.unwrap_or_default());
         let leases = [&settings.name].into_iter().chain(&settings.class_name).map(|name| {
-            let candidate = Candidate::new(format!("{host}_{uuid}"), settings.lease_duration);
+            let candidate = Candidate::new(identity.clone(), settings.lease_duration);
             Lease::new(client, &settings.namespace, name, candidate)
         });
         Self { leases: leases.collect(), settings: settings.clone(), tenure }
@@ -38,6 +41,13 @@ impl Elector {
                         info!("leading as {}, under {lease}", lease.candidate.identity);
                     }
                     return self.extend(since);
+                }
+                Err((lease, Denial::Held(holder))) if self.is_namesake(&lease, &holder) => {
+                    let cure = "give one of the two a --leader-elect-resource-name";
+                    health.fail(
+                        TOPIC,
+                        &format!("{lease} is held for another class, by {holder}; {cure}"),
+                    );
                 }
                 Err((lease, denial @ (Denial::Held(_) | Denial::Outrun))) => {
                     let text = format!("standing by for {lease}: {denial}");
@@ -93,6 +103,14 @@ impl Elector {
         Ok(started)
     }
 
+    /// Whether the Lease of our class is held by a controller of another, such as `a.io/x-y` beside
+    /// `a.io/x.y`. Standing by for it would leave our Services unserved for good.
+    fn is_namesake(&self, lease: &str, holder: &str) -> bool {
+        let theirs = holder.split_once(CLASS_MARK).map(|(_, class)| class);
+        self.leases.last().is_some_and(|of_class| of_class.to_string() == lease)
+            && theirs.zip(self.settings.class.as_deref()).is_some_and(|(a, b)| a != b)
+    }
+
     fn extend(&self, since: Instant) -> Instant {
         let end = since + self.settings.renew_deadline;
         self.tenure.set(Term::Until(end));
@@ -100,4 +118,5 @@ impl Elector {
     }
 }
 
+const CLASS_MARK: &str = "_for_";
 const TOPIC: &str = "lease";

@@ -9,12 +9,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use kubelane_daemon::logs::chain;
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::{
+    mpsc::{UnboundedReceiver, unbounded_channel},
+    oneshot,
+};
 use tracing::{info, warn};
 
-use super::{engine::Engine, pass::Pass};
+use super::{
+    engine::Engine,
+    pass::{Message, Pass, Receipt},
+};
 use crate::{
     Batch, Cluster, Forbidden, Intent, Permit, Report, Reporter, Retry, Service,
     ownership::is_paused,
@@ -51,15 +57,13 @@ pub fn permit(
     let (engine, refused) = (engine.clone(), refused.clone());
     Permit::new(move || {
         let state = engine.state();
-        let is_paused = |service: &Arc<Service>| {
-            let latest = state.world.services().first(&service.name);
-            latest.is_some_and(|entry| is_paused(&entry.service.annotations))
-        };
+        let latest = || services.iter().filter_map(|one| state.world.services().first(&one.name));
+        let is_contested = latest().any(|entry| entry.is_contested) || state.is_all_contested();
         let refusals = [
             (!engine.leader.is_valid(), Forbidden::LeaseLost),
-            (state.rival.active(Instant::now()).is_some(), Forbidden::Rival),
+            (is_contested, Forbidden::Rival),
             (is_locked && !engine.locker.tenure.is_valid(), Forbidden::LockLost),
-            (services.iter().any(is_paused), Forbidden::Paused),
+            (latest().any(|entry| is_paused(&entry.service.annotations)), Forbidden::Paused),
         ];
         let Some((_, refusal)) = refusals.into_iter().find(|(applies, _)| *applies) else {
             return Ok(());
@@ -83,7 +87,7 @@ async fn call_provider(engine: &Arc<Engine>, group: &Group) -> Vec<End> {
     let refused = Arc::default();
     let (passes, cluster) = {
         let mut state = engine.state();
-        if !state.may_work(Instant::now()) || state.vanished(group) != vanished {
+        if !state.may_work() || state.vanished(group) != vanished {
             return vec![End::Again(Duration::ZERO); group.jobs.len()];
         }
         let begin = |(job, due): &(Job, _)| Pass::begin(engine, &mut state, job, due, &refused);
@@ -92,7 +96,14 @@ async fn call_provider(engine: &Arc<Engine>, group: &Group) -> Vec<End> {
     let mut services: Vec<_> = passes.iter().flatten().map(|pass| pass.service.clone()).collect();
     services.sort_by_key(|service| (service.created, service.name.clone()));
     let permit = permit(engine, services.clone(), guard.is_some(), &refused);
-    let (reporter, reports) = Reporter::channel();
+    let (asking, receipts) = unbounded_channel();
+    let (reporter, reports) = Reporter::landing_by(move |uid| {
+        let (receipt, answer) = oneshot::channel();
+        _ = asking.send((uid.to_owned(), receipt));
+        async { answer.await.unwrap_or_else(|_| Err("the Service is not in this batch".into())) }
+            .boxed()
+    });
+    let reports = Reports { reports, receipts };
     let batch = Batch { services, cluster, permit, reporter };
     match group.jobs[..] {
         [(Job::Upkeep, _)] => vec![maintain(engine, batch, reports, &refused).await],
@@ -100,10 +111,17 @@ async fn call_provider(engine: &Arc<Engine>, group: &Group) -> Vec<End> {
     }
 }
 
+/// What a provider sends while it works.
+struct Reports {
+    reports: UnboundedReceiver<Report>,
+    /// By UID. Each is asked for after the annotations that it is about were reported.
+    receipts: UnboundedReceiver<(String, Receipt)>,
+}
+
 async fn reconcile(
     engine: &Engine,
     batch: Batch,
-    reports: UnboundedReceiver<Report>,
+    reports: Reports,
     passes: Vec<Result<Pass<'_>, End>>,
 ) -> Vec<End> {
     let cluster = batch.cluster.clone();
@@ -133,17 +151,18 @@ async fn reconcile(
                 engine.provider.reconcile(batch).await;
             }
         };
-        let route = |report: Report| {
-            let uid = match &report {
-                Report::Changing(change) => {
+        let route = |message: Message| {
+            let uid = match &message {
+                Message::Report(Report::Changing(change)) => {
                     has_written = true;
                     change.service.as_ref().and_then(|name| uids.get(name))
                 }
-                Report::Annotate { uid, .. } | Report::Answer { uid, .. } => Some(uid),
-                Report::Warn { .. } | Report::Revisit { .. } => None,
+                Message::Report(Report::Annotate { uid, .. } | Report::Answer { uid, .. })
+                | Message::Confirm(uid, _) => Some(uid),
+                Message::Report(Report::Warn { .. } | Report::Revisit { .. }) => None,
             };
             if let Some(inbox) = uid.and_then(|uid| inboxes.get(uid)) {
-                let _ = inbox.send(report);
+                let _ = inbox.send(message);
             }
         };
         attend(engine, &cluster, work, reports, route).await;
@@ -154,15 +173,10 @@ async fn reconcile(
     tokio::join!(provide, join_all(followers)).1
 }
 
-async fn maintain(
-    engine: &Engine,
-    batch: Batch,
-    reports: UnboundedReceiver<Report>,
-    refused: &AtomicBool,
-) -> End {
+async fn maintain(engine: &Engine, batch: Batch, reports: Reports, refused: &AtomicBool) -> End {
     let (cluster, mut touched) = (batch.cluster.clone(), Vec::new());
-    let note = |report| {
-        if let Report::Changing(change) = report {
+    let note = |message| {
+        if let Message::Report(Report::Changing(change)) = message {
             touched.extend(change.service);
         }
     };
@@ -187,18 +201,18 @@ async fn attend<T>(
     engine: &Engine,
     cluster: &Cluster,
     work: impl Future<Output = T>,
-    mut reports: UnboundedReceiver<Report>,
-    mut route: impl FnMut(Report),
+    Reports { mut reports, mut receipts }: Reports,
+    mut route: impl FnMut(Message),
 ) -> T {
     let find = |uid: String| cluster.services.iter().find(|one| one.uid == uid);
     let mut is_changing = false;
-    let mut handle = |report| match report {
-        Report::Revisit { uid, after } => engine.update(|state, now| {
+    let mut handle = |message| match message {
+        Message::Report(Report::Revisit { uid, after }) => engine.update(|state, now| {
             if let Some((service, at)) = find(uid).zip(now.checked_add(after)) {
                 state.queue.add(Job::Service(service.name.clone()), Trigger::Timer, at);
             }
         }),
-        Report::Warn { uid, reason, message } => {
+        Message::Report(Report::Warn { uid, reason, message }) => {
             let Some(service) = find(uid) else { return };
             let mut state = engine.state();
             let story = state.world.services_mut().entry(service).map(|entry| &mut entry.story);
@@ -207,24 +221,25 @@ async fn attend<T>(
                 engine.events.post(service, [notice]);
             }
         }
-        report => {
-            if let Report::Changing(change) = &report {
+        message => {
+            if let Message::Report(Report::Changing(change)) = &message {
                 info!("{change}");
                 engine.state().changing_batches += usize::from(!is_changing);
                 is_changing = true;
             }
-            route(report);
+            route(message);
         }
     };
     let mut work = std::pin::pin!(work);
     let result = loop {
         tokio::select! {
             biased;
-            Some(report) = reports.recv() => handle(report),
+            Some(report) = reports.recv() => handle(Message::Report(report)),
+            Some((uid, receipt)) = receipts.recv() => handle(Message::Confirm(uid, receipt)),
             result = &mut work => break result,
         }
     };
-    std::iter::from_fn(|| reports.try_recv().ok()).for_each(handle);
+    std::iter::from_fn(|| reports.try_recv().ok()).map(Message::Report).for_each(handle);
     engine.state().changing_batches -= usize::from(is_changing);
     result
 }

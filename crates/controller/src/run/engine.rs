@@ -2,17 +2,23 @@
 
 use std::{
     convert::Infallible,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
-use kubelane_daemon::metrics::{Kind, Page};
+use kubelane_daemon::{
+    logs::chain,
+    metrics::{Kind, Page},
+};
 use kubelane_model::Change;
-use kubelane_source::{Client, Progress, Selection, wire::Listed};
+use kubelane_source::{Backoff, Client, Progress, Selection, wire::Listed};
 use tokio::{
     sync::Notify,
     task::JoinSet,
-    time::{sleep, timeout_at},
+    time::{sleep, timeout, timeout_at},
 };
 use tracing::{info, warn};
 
@@ -25,7 +31,7 @@ use crate::{
     lock,
     metrics::{Metrics, write_queue},
     queue::Queue,
-    rival::{self, Rival},
+    rival::{self, Rival, Sighting},
     story::{Notice, Tone},
     world::World,
     writer::Writer,
@@ -40,6 +46,11 @@ pub struct Engine {
     pub metrics: Metrics,
     /// Told when the API server turns out to be another cluster's.
     pub astray: Notify,
+    /// How long a Service may wait for the cloud before that counts as a failure.
+    pub patience: Duration,
+    /// Whether the provider's check has passed with the present settings.
+    has_logged_in: AtomicBool,
+    reloaded: Notify,
     cluster_id: String,
     client: Client,
     health: Health,
@@ -56,6 +67,7 @@ impl Engine {
         health: &Health,
     ) -> Self {
         let world = World::new(&config.cluster_name, id.clone(), config.scope.clone());
+        health.block(LOGIN, "logging in to the cloud");
         Self {
             state: State::new(world, Queue::new(config.retry_delay), provider.needs()).into(),
             provider,
@@ -65,6 +77,9 @@ impl Engine {
             locker: Locker::default(),
             metrics: Metrics::default(),
             astray: Notify::new(),
+            patience: config.patience,
+            has_logged_in: AtomicBool::new(false),
+            reloaded: Notify::new(),
             cluster_id: id,
             client: client.clone(),
             health: health.clone(),
@@ -103,6 +118,24 @@ impl Engine {
         }
     }
 
+    /// Keeps a replica unready until the cloud has accepted its settings. A standby does this too.
+    pub async fn check_login(&self) -> Infallible {
+        let mut backoff = Backoff::default();
+        loop {
+            let outcome = self.provider.check().await;
+            self.has_logged_in.store(outcome.is_ok(), Relaxed);
+            if let Err(error) = outcome {
+                self.health.fail(LOGIN, &format!("cannot use the cloud: {}", chain(&*error)));
+                _ = timeout(backoff.next(LONGEST_LOGIN_PAUSE, None), self.reloaded.notified())
+                    .await;
+            } else {
+                self.health.clear(LOGIN);
+                self.reloaded.notified().await;
+                backoff = Backoff::default();
+            }
+        }
+    }
+
     /// A standby does this too, so that it takes over with the latest settings.
     pub async fn follow_settings(&self) -> Infallible {
         loop {
@@ -112,6 +145,7 @@ impl Engine {
                     self.health.clear("settings");
                     if has_changed {
                         info!("the cloud config has changed; going over every Service");
+                        self.reloaded.notify_one();
                         self.update(|state, now| {
                             state.needs = self.provider.needs();
                             state.resync(now);
@@ -119,7 +153,7 @@ impl Engine {
                     }
                 }
                 Err(error) => {
-                    let cause = kubelane_daemon::logs::chain(&*error);
+                    let cause = chain(&*error);
                     let text = format!("keeping the last good cloud config: {cause}");
                     if self.health.note("settings", &text) {
                         warn!("{text}");
@@ -139,8 +173,13 @@ impl Engine {
             ("kubelane_controller_idle", "Whether it leads and has nothing to do.", is_idle),
             (
                 "kubelane_controller_rival",
-                "Whether a rival stops all writes.",
-                state.rival.active(now).is_some(),
+                "Whether a rival stops any Service.",
+                state.rival.is_active(),
+            ),
+            (
+                "kubelane_controller_logged_in",
+                "Whether the cloud has accepted its settings.",
+                self.has_logged_in.load(Relaxed),
             ),
         ] {
             page.begin(Kind::Gauge, name, help).sample(&[], u8::from(value));
@@ -162,6 +201,7 @@ impl Engine {
                     resync_at = resync_period.map(|period| now + period);
                     state.resync(now);
                 }
+                state.follow_labels(now, |service| self.provider.node_labels(service));
                 let groups =
                     has_looked_for_rival.then(|| state.take(now, |one| self.provider.shared(one)));
                 (groups, state.queue.next_wake(now, state.needs.gather))
@@ -204,16 +244,19 @@ impl Engine {
         let (mut state, now) = (self.state(), Instant::now());
         for (service, sighting) in state.judge_rival(now) {
             let message = sighting.explain();
+            warn!("{message}");
             self.events.post(
                 &service,
                 [Notice { tone: Tone::Standing, reason: "RivalController", message }],
             );
         }
-        if let Some(sighting) = state.rival.active(now) {
-            self.health.fail("rival", &sighting.explain());
-        } else if self.health.clear("rival") {
-            info!("the other controller has gone quiet; writing again");
-            state.resync(now);
+        for name in state.resume_after_rival(now) {
+            info!("the other controller has gone quiet on Service {name}; writing again");
+        }
+        match state.rival.latest().map(Sighting::explain) {
+            Some(text) if state.is_all_contested() => _ = self.health.block("rival", &text),
+            Some(text) => _ = self.health.note("rival", &text),
+            None => _ = self.health.clear("rival"),
         }
     }
 }
@@ -255,6 +298,9 @@ impl Starter<'_> {
     }
 }
 
+const LOGIN: &str = "login";
+/// Long, since repeated wrong passwords can lock an account.
+const LONGEST_LOGIN_PAUSE: Duration = Duration::from_secs(60);
 const RELOAD_PERIOD: Duration = Duration::from_secs(2);
 /// The longest time between rounds, which keeps the health fresh.
 const TICK: Duration = Duration::from_secs(1);

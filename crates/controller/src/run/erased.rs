@@ -14,6 +14,8 @@ pub fn load<P: Provider>(config: CloudConfig) -> Result<Box<dyn AnyProvider>, Ca
 /// The part of [`Provider`] that the loop calls.
 pub trait AnyProvider: Send + Sync {
     fn reload(&self) -> Result<bool, Cause>;
+    fn check(&self) -> BoxFuture<'_, Result<(), Cause>>;
+    fn node_labels(&self, service: Option<&Service>) -> Option<Vec<String>>;
     fn needs(&self) -> Needs;
     fn shared(&self, service: &Service) -> Vec<String>;
     fn reconcile(&self, batch: Batch) -> BoxFuture<'_, ()>;
@@ -24,6 +26,14 @@ pub trait AnyProvider: Send + Sync {
 impl<P: Provider> AnyProvider for P {
     fn reload(&self) -> Result<bool, Cause> {
         Provider::reload(self)
+    }
+
+    fn check(&self) -> BoxFuture<'_, Result<(), Cause>> {
+        Provider::check(self).boxed()
+    }
+
+    fn node_labels(&self, service: Option<&Service>) -> Option<Vec<String>> {
+        Provider::node_labels(self, service)
     }
 
     fn needs(&self) -> Needs {

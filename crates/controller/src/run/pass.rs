@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::{mpsc::UnboundedReceiver, oneshot};
 use tracing::{debug, info, warn};
 
 use super::{
@@ -25,6 +25,14 @@ use crate::{
     world::View,
     writer::Edit,
 };
+
+pub enum Message {
+    Report(Report),
+    /// Asks whether the annotations reported so far for this UID have landed.
+    Confirm(String, Receipt),
+}
+
+pub type Receipt = oneshot::Sender<Result<(), String>>;
 
 pub struct Pass<'a> {
     engine: &'a Engine,
@@ -76,22 +84,26 @@ impl<'a> Pass<'a> {
     }
 
     /// Acts on the reports in their order, until the provider has returned.
-    pub async fn follow(self, mut inbox: UnboundedReceiver<Report>) -> End {
+    pub async fn follow(self, mut inbox: UnboundedReceiver<Message>) -> End {
         let (mut reports, mut end) = (Vec::new(), None);
         let mut unwritten = Ok(());
         while inbox.recv_many(&mut reports, usize::MAX).await > 0 {
-            let (mut annotations, mut answer) = (BTreeMap::new(), None);
-            for report in reports.drain(..) {
-                match report {
-                    Report::Annotate { key, value, .. } => _ = annotations.insert(key, value),
-                    Report::Answer { outcome, .. } => answer = Some(outcome),
-                    Report::Changing(change) => {
+            let (mut annotations, mut answer, mut receipts) = (BTreeMap::new(), None, Vec::new());
+            for message in reports.drain(..) {
+                match message {
+                    Message::Confirm(_, receipt) => receipts.push(receipt),
+                    Message::Report(Report::Annotate { key, value, .. }) => {
+                        annotations.insert(key, value);
+                    }
+                    Message::Report(Report::Answer { outcome, .. }) => answer = Some(outcome),
+                    Message::Report(Report::Changing(change)) => {
                         self.tell(|story| story.change(self.service.intent, self.trigger, &change));
                     }
-                    Report::Warn { .. } | Report::Revisit { .. } => {}
+                    Message::Report(Report::Warn { .. } | Report::Revisit { .. }) => {}
                 }
             }
             unwritten = unwritten.and(self.annotate(annotations).await);
+            receipts.into_iter().for_each(|receipt| _ = receipt.send(unwritten.clone()));
             if let Some(outcome) = answer {
                 end = Some(self.conclude(outcome, unwritten.clone()).await);
             }
@@ -120,9 +132,14 @@ impl<'a> Pass<'a> {
             metrics.refreshes.inc();
             metrics.refresh_time.observe(self.started.elapsed());
         }
+        let waited = self.time_waited(matches!(outcome, Outcome::Waiting { .. }));
         let written = match (outcome, self.service.intent, annotated) {
             (Outcome::Failed { message, retry }, _, Ok(())) => return self.fail(&message, retry),
             (Outcome::Failed { message: cause, .. }, ..) | (.., Err(cause)) => Err(cause),
+            (Outcome::Waiting { on, after }, ..) if waited >= self.engine.patience => {
+                let cause = format!("waiting for {on} has taken too long; check it in the cloud");
+                return self.fail(&cause, Retry::After(after));
+            }
             (Outcome::Waiting { on, after }, ..) => {
                 debug!("Service {} waits for {on}", self.service.name);
                 metrics.count(PassResult::Waiting);
@@ -133,6 +150,14 @@ impl<'a> Pass<'a> {
             _ => Err("the provider's answer does not fit the Service".into()),
         };
         written.map_or_else(|cause| self.fail(&cause, Retry::Backoff), |()| End::Done)
+    }
+
+    /// For how long this pass and those before it have only waited.
+    fn time_waited(&self, waits: bool) -> Duration {
+        let mut state = self.engine.state();
+        let story = state.world.services_mut().entry(&self.service).map(|entry| &mut entry.story);
+        let since = story.and_then(|story| story.note_waiting(waits.then_some(self.started)));
+        since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     async fn annotate(&self, mut changes: BTreeMap<String, Option<String>>) -> Result<(), String> {

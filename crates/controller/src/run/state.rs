@@ -13,7 +13,7 @@ use kubelane_source::wire;
 use crate::{
     Intent, Needs, Service,
     queue::{End, Group, Job, Queue, Trigger},
-    rival::{Rival, Sighting},
+    rival::{Rival, Sighting, WATCH_LAG},
     world::{NodeNews, World},
 };
 
@@ -67,23 +67,73 @@ impl State {
         self.queue.add(Job::Upkeep, Trigger::Timer, now);
     }
 
-    /// Gives the Services on which a rival has just shown itself.
+    /// Stops the Services on which a rival has just shown itself, and gives them.
     pub fn judge_rival(&mut self, now: Instant) -> Vec<(Arc<Service>, Sighting)> {
         let ledger = self.world.services();
         let find =
             |seen: &Sighting| ledger.first(&seen.service).filter(|e| e.service.uid == seen.uid);
         let proofs = self.rival.judge(now, |seen| {
-            let view = &find(seen)?.view;
+            let entry = find(seen)?;
+            let view = &entry.view;
             // A stock controller rightly cleans up after a Service that has since taken our class.
             let is_farewell = view.marks.class.is_some() && !seen.reason.starts_with("Ensur");
-            let is_ours = view.service.intent != Intent::Leave && ledger.scope.serves(&view.marks);
+            let is_tended = entry.is_contested || view.service.intent != Intent::Leave;
+            let is_ours = is_tended && ledger.scope.serves(&view.marks);
             Some(is_ours && !is_farewell)
         });
-        proofs.into_iter().filter_map(|seen| Some((find(&seen)?.service.clone(), seen))).collect()
+        let named =
+            proofs.into_iter().filter_map(|seen| Some((find(&seen)?.service.clone(), seen)));
+        let named: Vec<_> = named.collect();
+        for (service, _) in &named {
+            self.world.services_mut().set_contested(&service.name, true);
+            self.review(service.name.clone(), now);
+        }
+        named
     }
 
-    pub fn may_work(&self, now: Instant) -> bool {
-        self.world.is_complete(&self.needs) && self.rival.active(now).is_none()
+    /// Goes on with the Services on which a rival has gone quiet, and gives them.
+    pub fn resume_after_rival(&mut self, now: Instant) -> Vec<Name> {
+        let quiet = self.rival.expire(now);
+        for name in &quiet {
+            self.world.services_mut().set_contested(name, false);
+            self.review(name.clone(), now);
+            self.queue.add(Job::Upkeep, Trigger::Timer, now);
+        }
+        quiet
+    }
+
+    /// Whether a rival has shown itself on every Service of ours. Only then does the work that they
+    /// share stop too: a tenant who forged that would stop nobody's Services but their own.
+    pub fn is_all_contested(&self) -> bool {
+        let entries = || self.world.services().entries();
+        self.rival.is_active()
+            && entries().all(|entry| entry.service.intent == Intent::Leave)
+            && entries().any(|entry| entry.is_contested)
+    }
+
+    pub fn may_work(&self) -> bool {
+        self.world.is_complete(&self.needs) && !self.is_all_contested()
+    }
+
+    /// Asks for the passes that depend on node labels which have changed. `reads` gives the keys.
+    pub fn follow_labels(
+        &mut self,
+        now: Instant,
+        reads: impl Fn(Option<&Service>) -> Option<Vec<String>>,
+    ) {
+        let (changed, at) = (mem::take(&mut self.world.changed_labels), now + NODE_DELAY);
+        if changed.is_empty() {
+            return;
+        }
+        let is_affected = |service: Option<&Service>| {
+            reads(service).is_none_or(|keys| keys.iter().any(|key| changed.contains(key)))
+        };
+        self.trigger(Trigger::Nodes, at, |one| {
+            one.intent == Intent::Ensure && is_affected(Some(one))
+        });
+        if is_affected(None) {
+            self.queue.add(Job::Upkeep, Trigger::Nodes, at);
+        }
     }
 
     /// Starts what is due. A Service that needs its finalizer first is alone in its group.
@@ -97,7 +147,7 @@ impl State {
             let (_, pending) = self.refresh.get_or_insert_with(|| (now, HashSet::new()));
             pending.extend(jobs.into_iter().chain([Job::Upkeep]));
         }
-        if !self.may_work(now) {
+        if !self.may_work() {
             return Vec::new();
         }
         self.queue.take(now, self.needs.gather, |job| {
@@ -129,7 +179,10 @@ impl State {
     }
 
     pub fn is_idle(&self, now: Instant) -> bool {
-        self.may_work(now) && self.node_news == NodeNews::None && self.queue.is_idle(now)
+        self.may_work()
+            && self.node_news == NodeNews::None
+            && self.world.changed_labels.is_empty()
+            && self.queue.is_idle(now)
     }
 
     /// A running Service is reviewed at its end, when all its own writes are accounted for.
@@ -139,7 +192,12 @@ impl State {
             return;
         }
         if let Some(trigger) = ledger.news(&name) {
-            self.queue.add(job, trigger, now);
+            // A rival that is about will name a new Service at once. Both would make it a balancer.
+            let is_open_to_rival = self.rival.is_active()
+                && ledger
+                    .first(&name)
+                    .is_some_and(|e| e.handled.is_none() && e.view.marks.class.is_none());
+            self.queue.add(job, trigger, if is_open_to_rival { now + WATCH_LAG } else { now });
         } else if ledger.first(&name).is_none_or(|entry| entry.service.intent == Intent::Leave) {
             self.queue.forget(&job);
             self.refresh.iter_mut().for_each(|(_, pending)| _ = pending.remove(&job));

@@ -20,6 +20,10 @@ pub struct Ledger {
     entries: BTreeMap<Name, Vec<Entry>>,
     /// Those that the list under way has not named yet.
     unnamed: BTreeSet<Name>,
+    /// The Services of [`Self::entries`] as they were last decided.
+    decided: BTreeMap<Name, Arc<Service>>,
+    /// Moves whenever one of those changes.
+    pub revision: u64,
 }
 
 pub struct Entry {
@@ -31,6 +35,8 @@ pub struct Entry {
     pub handled: Option<View>,
     pub story: Story,
     pub has_vanished: bool,
+    /// A rival works on it, so it is left alone as if it were paused.
+    pub is_contested: bool,
     /// Whether the cloud may hold something of it that we must remove.
     is_owed: bool,
     version: u64,
@@ -40,7 +46,8 @@ pub struct Entry {
 
 impl Ledger {
     pub fn new(scope: Scope) -> Self {
-        Self { scope, is_listed: false, entries: BTreeMap::new(), unnamed: BTreeSet::new() }
+        let (entries, unnamed, decided) = Default::default();
+        Self { scope, is_listed: false, entries, unnamed, decided, revision: 0 }
     }
 
     /// Gives the names touched.
@@ -108,6 +115,13 @@ impl Ledger {
         }
     }
 
+    pub fn set_contested(&mut self, name: &Name, is_contested: bool) {
+        if let Some(entry) = self.entries.get_mut(name).and_then(|bearers| bearers.first_mut()) {
+            entry.is_contested = is_contested;
+            self.review(name);
+        }
+    }
+
     /// Whether something has happened to a Service that no pass has seen.
     pub fn news(&self, name: &Name) -> Option<Trigger> {
         let entry = self.first(name).filter(|entry| entry.service.intent != Intent::Leave)?;
@@ -165,6 +179,7 @@ impl Ledger {
                     handled: None,
                     story: Story::default(),
                     has_vanished: false,
+                    is_contested: false,
                     version,
                     is_ahead: false,
                 };
@@ -201,9 +216,16 @@ impl Ledger {
             warn!("Service {name} vanished and is now another controller's; leaving its balancer");
             bearers.drain(..bearers.len() - 1);
         }
+        let first = bearers.first().filter(|entry| entry.matters(&self.scope));
+        let new = first.map(|entry| entry.service.clone());
         if bearers.is_empty() {
             self.entries.remove(name);
         }
+        let old = match &new {
+            Some(new) => self.decided.insert(name.clone(), new.clone()),
+            None => self.decided.remove(name),
+        };
+        self.revision += u64::from(old != new);
     }
 }
 
@@ -218,6 +240,7 @@ impl Entry {
         self.is_owed &= !marks.wants_balancer() || scope.serves(marks);
         service.intent = match flaw {
             Some(_) => Intent::Leave,
+            None if self.is_contested => Intent::Leave,
             None => scope.intent(marks, &service.annotations, self.is_owed),
         };
         if *self.service != *service {

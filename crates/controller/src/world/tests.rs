@@ -110,3 +110,14 @@ fn a_node_hosts_a_service_while_any_slice_says_so() {
         assert_eq!(String::from_iter(world.cluster().endpoint_nodes[&web()].clone()), nodes);
     }
 }
+
+#[test]
+fn a_pass_that_changes_no_service_leaves_the_cluster_as_it_was_built() {
+    let mut world = world();
+    after(&mut world, vec![Change::Apply(service("a", 1, 80))]);
+    let built = world.cluster();
+    world.services_mut().begin(&web());
+    after(&mut world, vec![Change::Apply(service("a", 2, 80))]);
+    assert!(Arc::ptr_eq(&built, &world.cluster()));
+    assert_eq!(after(&mut world, vec![Change::Apply(service("a", 3, 81))])[0].2, 81);
+}

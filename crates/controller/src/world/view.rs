@@ -101,12 +101,16 @@ impl View {
 
     /// Whether the status says exactly this, in this order.
     pub fn publishes(&self, wanted: &[Ingress]) -> bool {
-        let defaulted = |one: &Ingress| match one {
-            Ingress::Ip(ip, None) => Ingress::Ip(*ip, Some(IpMode::Vip)),
-            other => other.clone(),
+        let same = |(published, wanted): (&Ingress, &Ingress)| match (published, wanted) {
+            // Before Kubernetes 1.30 the API server drops the mode, and later it fills one in.
+            (Ingress::Ip(ip, None), Ingress::Ip(other, _))
+            | (Ingress::Ip(ip, Some(IpMode::Vip)), Ingress::Ip(other, None)) => ip == other,
+            _ => published == wanted,
         };
-        let published = self.service.ingress.iter().map(defaulted);
-        !self.has_odd_status && published.eq(wanted.iter().map(defaulted))
+        let published = &self.service.ingress;
+        !self.has_odd_status
+            && published.len() == wanted.len()
+            && published.iter().zip(wanted).all(same)
     }
 }
 

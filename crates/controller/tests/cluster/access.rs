@@ -5,7 +5,7 @@ use kubelane_testbed::{ApiServer, eventually, json};
 use crate::stage::*;
 
 #[test]
-fn guarded_metrics_need_a_token_with_the_right_and_probes_need_none() {
+fn by_default_metrics_need_a_token_with_the_right_and_probes_need_none() {
     let stage = Stage::new();
     let group = "rbac.authorization.k8s.io";
     stage.api.apply(&json!({
@@ -15,9 +15,7 @@ fn guarded_metrics_need_a_token_with_the_right_and_probes_need_none() {
         "subjects": [{"apiGroup": group, "kind": "User", "name": "nobody"}],
     }));
     let (scraper, other) = (Some(ApiServer::POWERLESS_TOKEN), Some(ApiServer::PROXY_TOKENS[0]));
-    let link = stage.link();
-    let flag = format!("--authorization-kubeconfig={}", link.kubeconfig().display());
-    let controller = stage.start("a", &flag);
+    let controller = stage.start("a guarded", "");
     controller.wait_for_health(200, &[]);
     let status = |token| controller.port.get_as(token, "/metrics").unwrap().0;
     assert_eq!([status(None), status(scraper)], [401, 503]);
@@ -28,7 +26,13 @@ fn guarded_metrics_need_a_token_with_the_right_and_probes_need_none() {
     let (_, page) = controller.port.get_as(scraper, "/metrics").unwrap();
     assert!(page.contains("workqueue_depth"), "{page}");
 
-    let listed = stage.start("b", "--authorization-always-allow-paths=/ready*");
+    let link = stage.link();
+    let flags = format!(
+        "--authorization-always-allow-paths=/ready* --authorization-kubeconfig={}",
+        link.kubeconfig().display()
+    );
+    let listed = stage.start("b guarded", &flags);
     listed.wait_for_health(200, &[]);
+    assert_eq!(listed.port.get_as(scraper, "/metrics").unwrap().0, 200);
     assert_eq!(["/metrics", "/healthz"].map(|path| listed.port.get(path).unwrap().0), [401; 2]);
 }

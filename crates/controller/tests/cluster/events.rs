@@ -3,7 +3,10 @@
 use kubelane_controller::{Forbidden, Retry};
 use kubelane_testbed::{controller::Balanced, eventually, json, wait_for};
 
-use crate::{fake::WARN, stage::*};
+use crate::{
+    fake::{SHARE, WARN},
+    stage::*,
+};
 
 #[test]
 fn a_restart_and_timed_passes_write_nothing_until_they_find_drift() {
@@ -75,16 +78,37 @@ fn only_a_fresh_event_on_a_service_of_ours_shows_a_rival() {
     web.patch(on_port(81));
     stage.wait_for_passes("web", 2);
     post(&stage, &web, "old", "service-controller", 2);
-    controller.wait_for_health(503, &["another service-controller", "default/web", "-service"]);
-    web.wait_for_event("RivalController", &["all writes stop"]);
-    let (writes, late) = (stage.cloud.writes(), stage.service("late", json!({})));
+    controller.wait_for_health(200, &["another service-controller", "default/web", "-service"]);
+    web.wait_for_event("RivalController", &["its balancer is left alone"]);
+    let writes = stage.cloud.writes();
     stage.cloud.free("web");
     eventually("the refusals", [Forbidden::Rival], || stage.cloud.state().refusals.clone());
-    eventually("the Services that wait", 2.0, || {
-        controller.metric("workqueue_depth{name=\"service\"}")
-    });
-    assert!(stage.cloud.writes() == writes && late.finalizers().is_empty());
+    assert_eq!(stage.cloud.writes(), writes);
     assert_eq!(controller.port.get("/healthz").unwrap().0, 200);
+}
+
+#[test]
+fn an_event_that_a_tenant_writes_stops_only_the_service_that_it_names() {
+    let stage = Stage::new();
+    let shared = json!({"metadata": {"annotations": {SHARE: "one"}}});
+    let [named, other] = ["named", "other"].map(|name| stage.service(name, shared.clone()));
+    let controller = stage.run("");
+    post(&stage, &named, "forged", "service-controller", 1);
+    named.wait_for_event("RivalController", &[]);
+    let upkeeps = stage.cloud.state().upkeeps;
+
+    stage.node("node2", &["10.6.0.12"], "fake://2");
+    let members = |of: &Balanced| stage.cloud.state().balancers[&of.uid].members.len();
+    eventually("the other's members", 2, || members(&other));
+    let late = stage.service("late", json!({}));
+    late.wait_for_address();
+    assert!(members(&named) == 1 && stage.cloud.state().upkeeps > upkeeps);
+    controller.wait_for_health(200, &["another service-controller", "default/named"]);
+    assert_eq!(controller.metric("kubelane_controller_rival"), 1.0);
+
+    // A real one goes on to name them all.
+    [&other, &late].iter().for_each(|one| post(&stage, one, &one.name, "service-controller", 1));
+    controller.wait_for_health(503, &["another service-controller"]);
 }
 
 fn post(stage: &Stage, service: &Balanced, name: &str, source: &str, count: u32) {

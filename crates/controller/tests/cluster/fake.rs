@@ -20,6 +20,10 @@ pub const FREEZE: &str = "fake/freeze";
 pub const HANG: &str = "fake/hang";
 /// Asks for another pass after each write.
 pub const REVISIT: &str = "fake/revisit";
+/// Has [`ID`] recorded before the write.
+pub const RECORD: &str = "fake/record";
+/// The one node label that the Service reads.
+pub const LABEL: &str = "fake/label";
 pub const WARN: &str = "fake/warn";
 
 /// Clones are handles to the same one.
@@ -121,6 +125,17 @@ impl Provider for Fake {
         Ok(std::mem::replace(&mut *self.words.lock().unwrap(), words.clone()) != words)
     }
 
+    async fn check(&self) -> Result<(), Cause> {
+        let is_wrong = self.words.lock().unwrap().iter().any(|word| word == "wrong-secret");
+        if is_wrong { Err("the secret is wrong".into()) } else { Ok(()) }
+    }
+
+    fn node_labels(&self, service: Option<&Service>) -> Option<Vec<String>> {
+        let is_picky = self.words.lock().unwrap().iter().any(|word| word == "picky");
+        let key = service.and_then(|service| service.annotation(LABEL));
+        is_picky.then(|| key.map(Into::into).into_iter().collect())
+    }
+
     fn needs(&self) -> Needs {
         let has = |word| self.words.lock().unwrap().iter().any(|found| found == word);
         let duration = Duration::from_secs(900);
@@ -146,6 +161,13 @@ impl Provider for Fake {
             }
             if let Some(seconds) = service.annotation(FREEZE) {
                 std::thread::sleep(Duration::from_secs(seconds.parse().unwrap()));
+            }
+            if service.annotation(RECORD).is_some()
+                && let Err(message) =
+                    batch.reporter.record(service, "fake/place", Some("here")).await
+            {
+                batch.reporter.answer(service, Outcome::Failed { message, retry: Retry::Backoff });
+                continue;
             }
             let outcome = self.converge(&batch, service);
             if service.annotation(HANG).is_some() {

@@ -10,3 +10,4 @@ mod nodes;
 mod replicas;
 mod scheduling;
 mod stage;
+mod troubles;

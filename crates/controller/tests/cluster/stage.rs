@@ -45,7 +45,12 @@ impl Stage {
     /// `settings` are the replica's name and its needs. Later flags override the usual ones.
     pub fn start(&self, settings: &str, flags: &str) -> Replica {
         let (link, port) = (self.link(), SecurePort::new(&self.namespace));
-        let config = self.config(&link, settings, &format!("{} {flags}", port.flags().join(" ")));
+        let has = |word| settings.split(' ').any(|found| found == word);
+        let listen = port.flags()[..if has("guarded") { 2 } else { 3 }].join(" ");
+        let mut config = self.config(&link, settings, &format!("{listen} {flags}"));
+        if has("impatient") {
+            config.patience = std::time::Duration::from_millis(300);
+        }
         let (order, ordered) = oneshot::channel();
         let run = move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
