@@ -241,10 +241,27 @@ tests:
       - alertname: KubelaneControllerRival
         eval_time: 20m
         exp_alerts:
-          - exp_labels: {severity: critical, job: kubelane-controller}
+          - exp_labels: {severity: warning, job: kubelane-controller}
             exp_annotations:
-              summary: The controller has stopped writing, because the stock one works on its Services.
+              summary: The controller leaves Services alone, because the stock one works on them.
               description: Turn off the Service controller of the cloud-controller-manager.
+
+  - name: a standby with a wrong secret
+    interval: 1m
+    input_series:
+      - series: kubelane_controller_logged_in{job="kubelane-controller", instance="a"}
+        values: 1x30
+      - series: kubelane_controller_logged_in{job="kubelane-controller", instance="b"}
+        values: 0x30
+    alert_rule_test:
+      - {alertname: KubelaneControllerCannotLogIn, eval_time: 5m}
+      - alertname: KubelaneControllerCannotLogIn
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kubelane-controller}
+            exp_annotations:
+              summary: The cloud does not accept the settings of a replica of the controller.
+              description: Its /readyz and its log give the cloud's answer.
 
   - name: failures that outlast the retries
     interval: 1m

@@ -133,7 +133,7 @@ controller:
     # All Leases in kube-system rather than its own, for a Lease name given in extraArgs.
     anyLease: false
   # Have /metrics ask for a token whose user may get that path.
-  protectMetrics: false
+  protectMetrics: true
   replicas: 2
   # HTTPS, for health and metrics. Azure's stock manager has the same on the host's network.
   port: 10268
@@ -186,7 +186,8 @@ monitoring:
     enabled: false
     labels: {}
     interval: 30s
-    # With controller.protectMetrics: a Secret that holds Prometheus' token in the key "token".
+    # A Secret with the token for the controller's /metrics in the key "token". If empty, the chart
+    # makes one that is good for nothing else.
     tokenSecret: ""
   # A PrometheusRule with files/alerts.yaml.
   alerts:

@@ -1,4 +1,4 @@
-# Needed only when /metrics asks for a token, which the API server is then asked about.
+# Lets the controller check the token of whoever reads its /metrics.
 # Generated from the chart by deploy/render.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

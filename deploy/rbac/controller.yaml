@@ -1,4 +1,4 @@
-# All that the controller needs with ordinary settings, for either cloud.
+# What the controller needs for its work with ordinary settings, for either cloud.
 # Generated from the chart by deploy/render.
 apiVersion: v1
 kind: ServiceAccount

@@ -87,10 +87,17 @@ groups:
       - alert: KubelaneControllerRival
         expr: max by (job) (kubelane_controller_rival{job="kubelane-controller"}) == 1
         for: 1m
-        labels: {severity: critical}
+        labels: {severity: warning}
         annotations:
-          summary: The controller has stopped writing, because the stock one works on its Services.
+          summary: The controller leaves Services alone, because the stock one works on them.
           description: Turn off the Service controller of the cloud-controller-manager.
+      - alert: KubelaneControllerCannotLogIn
+        expr: min by (job) (kubelane_controller_logged_in{job="kubelane-controller"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The cloud does not accept the settings of a replica of the controller.
+          description: Its /readyz and its log give the cloud's answer.
       - alert: KubelaneControllerServicesFailing
         expr: sum by (job) (kubelane_controller_failing_services{job="kubelane-controller"}) > 0
         for: 15m

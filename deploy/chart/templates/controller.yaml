@@ -69,8 +69,8 @@ spec:
             - --cloud-config-key={{ include "kubelane.secretKey" . }}
             {{- end }}
             - --secure-port={{ $controller.port }}
-            {{- if $controller.protectMetrics }}
-            - --authorization-always-allow-paths=/healthz,/livez,/readyz
+            {{- if not $controller.protectMetrics }}
+            - --authorization-always-allow-paths=*
             {{- end }}
             {{- with $controller.extraArgs }}
             {{- toYaml . | nindent 12 }}

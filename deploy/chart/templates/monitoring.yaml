@@ -26,7 +26,7 @@ spec:
       {{- if $.Values.controller.protectMetrics }}
       authorization:
         credentials:
-          name: {{ required "controller.protectMetrics needs monitoring.podMonitors.tokenSecret" $monitors.tokenSecret }}
+          name: {{ $monitors.tokenSecret | default (include "kubelane.name" (list $ "scraper")) }}
           key: token
       {{- end }}
       {{- else if eq $component "proxy-windows" }}

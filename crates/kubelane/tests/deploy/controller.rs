@@ -1,13 +1,15 @@
 //! The controller's pods at work. Azure is the simulator, and no OpenStack answers.
 
+use std::fs;
+
 use kubelane_testbed::{
     Value,
     arm::{Arm, Behaviour, Effect, Fault},
-    controller::ControlPlane,
+    controller::{ControlPlane, SecurePort},
     eventually, json, wait_for,
 };
 
-use crate::{kubelet::Container, metrics::unexported, site::Site};
+use crate::{chart::template, kubelet::Container, metrics::unexported, site::Site};
 
 #[test]
 fn the_manifests_serve_a_class_and_export_what_the_alerts_need() {
@@ -25,7 +27,7 @@ fn the_manifests_serve_a_class_and_export_what_the_alerts_need() {
     web.wait_for_address();
     assert_eq!(stock.finalizers(), [""; 0]);
     azure.expect_probes(200, 200);
-    let mut pages = metrics(&azure);
+    let mut pages = metrics(&site);
     drop(azure);
 
     let config = "[Global]\nauth-url=http://127.0.0.1:9/v3\n\
@@ -35,7 +37,7 @@ fn the_manifests_serve_a_class_and_export_what_the_alerts_need() {
     let openstack = Container::start(&site, &site.node1, &site.workload("kube-system", CONTROLLER));
     plane.service("shop", class).wait_for_event("SyncLoadBalancerFailed", &["127.0.0.1:9"]);
     openstack.expect_probes(200, 200);
-    pages += &metrics(&openstack);
+    pages += &metrics(&site);
     assert_eq!(unexported("kubelane-controller", &pages), [""; 0]);
 
     // A pod that cannot read the cluster waits, and is not killed.
@@ -49,7 +51,7 @@ fn the_charts_replicas_use_every_right_that_they_have_and_no_other() {
     let (site, arm) = azure();
     let values = json!({"proxy": {"enabled": false}, "controller": {
         "enabled": true, "provider": "azure", "defaultClass": true,
-        "loadBalancerClass": "Example.com/kube_lane", "protectMetrics": true,
+        "loadBalancerClass": "Example.com/kube_lane",
         "cloudConfig": {"watch": true}, "rbac": {"readNamespaces": true},
     }});
     site.helm("network", &values);
@@ -96,8 +98,23 @@ fn add_secret(site: &Site, namespace: &str, name: &str, key: &str, content: &Val
     }));
 }
 
-fn metrics(controller: &Container) -> String {
-    controller.get("https", "/metrics", true).unwrap().1
+/// Scrapes the controller on `node1` with the account that the chart gives its PodMonitor.
+fn metrics(site: &Site) -> String {
+    let values =
+        "controller.enabled=true,controller.provider=azure,monitoring.podMonitors.enabled=true";
+    let render = |file: &str| {
+        let only = format!("templates/{file}.yaml");
+        String::from_utf8(template(&["--set", values, "--show-only", &only]).stdout).unwrap()
+    };
+    assert!(render("monitoring").contains("name: kubelane-scraper\n          key: token"));
+    fs::write(site.file("scraper.yaml"), render("controller-scraper")).unwrap();
+    site.kubectl(&format!("apply -f {}", site.file("scraper.yaml").display()));
+    let token = site.kubectl("create token -n kube-system kubelane-scraper");
+    let port = SecurePort::at(&site.node1.namespace, 10268);
+    assert_eq!(port.get("/metrics").unwrap().0, 401);
+    let scrape =
+        || port.get_as(Some(token.trim()), "/metrics").filter(|(status, _)| *status == 200);
+    wait_for("the scraper's rights", scrape).1
 }
 
 const CONTROLLER: &str = "deployment/kubelane-controller";

@@ -44,7 +44,6 @@ fn a_mistake_in_the_values_is_named() {
         ("controller.enabled=true", "set controller.provider"),
         ("controller.provider=aws", "/controller/provider"),
         ("@,controller.loadBalancerClass=", "say which Services to serve"),
-        ("@,controller.protectMetrics=true,monitoring.podMonitors.enabled=true", "tokenSecret"),
     ] {
         let values = values.replace('@', "controller.enabled=true,controller.provider=azure");
         let output = template(&["--set", &values]);
