@@ -1,5 +1,6 @@
 """Fills a fresh rig through its public APIs, then writes cloud.conf, clouds.yaml and env."""
 import os
+import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -75,6 +76,19 @@ for n in 1, 2, 3:
     node["PORT_ID"] = create(tenant, NET, "port", name=f"node-{n}", network_id=network, device_id=node["SERVER_ID"],
                              device_owner="compute:nova", fixed_ips=[{"ip_address": node[f"IPV{v}"]} for v in (4, 6)])
     env.update({f"RIG_NODE{n}_{key}": value for key, value in node.items()})
+
+if os.environ["RIG_OVN"]:
+    # What Neutron's ovn driver would have written for the network and the nodes.
+    nbctl = env["RIG_OVN_NBCTL"] = os.environ["RIG_OVN"] + "/usr/bin/ovn-nbctl"
+    database = env["RIG_OVN_DB"] = f"unix:{DIR}/db/nb.sock"
+    switch = f"neutron-{network}"
+    commands = ["ls-add", switch]
+    for n in 1, 2, 3:
+        port = str(env[f"RIG_NODE{n}_PORT_ID"])
+        commands += ["--", "lsp-add", switch, port, "--", "lsp-set-addresses", port, f"fa:16:3e:00:00:0{n} 10.6.0.1{n}",
+                     "--", "set", "Logical_Switch_Port", port, f'external_ids:"neutron:network_name"={switch}',
+                     f'external_ids:"neutron:project_id"={project}']
+    subprocess.run([nbctl, f"--db={database}", *commands], check=True)
 
 (DIR / "cloud.conf").write_text(f"""\
 [Global]

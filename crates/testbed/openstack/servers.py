@@ -57,9 +57,31 @@ def octavia() -> Callable:
     ask, known = Driver._check_extension_enabled, {}
     Driver._check_extension_enabled = lambda driver, alias: (
         known[alias] if alias in known else known.setdefault(alias, ask(driver, alias)))
+    if os.environ["RIG_OVN"]:
+        sys.path.append(os.environ["RIG_OVN"] + "/python")
+        stand_in_for_driver_agent()
     from octavia.wsgi.api import application
     threading.Thread(target=worker, daemon=True).start()
     return application
+
+
+def stand_in_for_driver_agent() -> None:
+    """Answers in process what the ovn provider would ask of Octavia's driver agent over its sockets."""
+    from octavia_lib.api.drivers.driver_lib import DriverLibrary
+
+    def send(library: Any, socket: str, data: dict[str, Any]) -> Any:
+        from octavia.api.drivers.driver_agent import driver_get, driver_updater
+        if socket == library.get_socket:
+            return driver_get.process_get(data)
+        time.sleep(0.4)  # an instant report would overtake the API's own commit
+        updater = driver_updater.DriverUpdater()
+        try:
+            return updater.update_loadbalancer_status(data)
+        finally:
+            updater.db_session.close()
+
+    DriverLibrary._check_for_socket_ready = lambda *_: None
+    DriverLibrary._send = send
 
 
 def knob(project: str, name: str) -> str:
@@ -70,7 +92,8 @@ def knob(project: str, name: str) -> str:
 def worker() -> None:
     from octavia.db import api as db
     from sqlalchemy import text
-    query = text("select id, project_id, name from load_balancer where provisioning_status like 'PENDING%'")
+    query = text("select id, project_id, name from load_balancer"
+                 " where provisioning_status like 'PENDING%' and provider != 'ovn'")
     since: dict[str, float] = {}
     while True:
         time.sleep(0.05)

@@ -30,9 +30,13 @@ impl Project {
         let project = admin.add("projects", json!({"name": name, "domain_id": "default"}));
         let user = json!({"name": name, "password": name, "domain_id": "default"});
         let user = admin.add("users", user);
-        let role = text(&admin.list("roles", "name=member")[0]["id"]);
-        admin.demand("PUT", &format!("projects/{project}/users/{user}/roles/{role}"), Value::Null);
+        grant(&project, &user, "member");
         Self::log_in(&name)
+    }
+
+    /// From its next login on, the user is shown every project's objects.
+    pub fn make_admin(&self) {
+        grant(&self.id, &self.user_id, "admin");
     }
 
     pub fn admin() -> &'static Self {
@@ -192,6 +196,12 @@ impl Project {
         let [id, user_id] = ["project", "user"].map(|key| text(&reply.body["token"][key]["id"]));
         Self { id, name: name.into(), user_id, token: reply.headers["x-subject-token"].clone() }
     }
+}
+
+fn grant(project: &str, user: &str, role: &str) {
+    let admin = Project::admin();
+    let role = text(&admin.list("roles", &format!("name={role}"))[0]["id"]);
+    admin.demand("PUT", &format!("projects/{project}/users/{user}/roles/{role}"), Value::Null);
 }
 
 fn send(token: &str, method: &str, path: &str, body: Value) -> Reply {

@@ -15,7 +15,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use ureq::{Agent, http::Request};
 
-use crate::{Must, find_program, process::Process, scratch_dir, wait::poll};
+use crate::{Must, find_program, is_full, process::Process, scratch_dir, wait::poll};
 
 pub struct Rig {
     folder: PathBuf,
@@ -48,6 +48,21 @@ impl Rig {
             Server::Octavia => self.setting("OCTAVIA_URL"),
             Server::Barbican => self.setting("BARBICAN_URL"),
         }
+    }
+
+    /// Whether Octavia has the real ovn provider.
+    pub fn has_ovn(&self) -> bool {
+        self.settings.contains_key("OVN_DB")
+    }
+
+    /// Runs `ovn-nbctl` on the database that the ovn provider writes to.
+    #[track_caller]
+    pub fn nbctl(&self, args: &[&str]) -> String {
+        let mut command = Command::new(self.setting("OVN_NBCTL"));
+        command.arg(format!("--db={}", self.setting("OVN_DB"))).args(args);
+        let output = command.output().must("run ovn-nbctl");
+        assert!(output.status.success(), "ovn-nbctl {args:?}: {output:?}");
+        String::from_utf8_lossy(&output.stdout).into()
     }
 
     /// What Neutron, Octavia and Barbican logged for the client of this name.
@@ -104,6 +119,7 @@ impl Rig {
         let mut command = Command::new(find_program("unshare"));
         command.args(["--pid", "--kill-child", "--mount-proc", "sh", "-c"]);
         command.arg(r#""$0" up "$1" && while sleep 3600; do :; done"#).arg(SCRIPT).arg(&folder);
+        command.envs(is_full().then_some(("OPENSTACK_RIG_OVN", "1")));
         let process = Process::start(&namespace, command, &scratch.path().join("log"));
         let ready = || process.log().contains("ready:");
         poll(START_UP, || (ready() || process.exited().is_some()).then_some(()));

@@ -11,6 +11,8 @@ pub struct Upstream {
     pub tags: Vec<String>,
     /// The name and address of each node.
     pub members: Vec<(String, String)>,
+    /// Of the VIP and the members.
+    pub subnet: String,
     pub monitored: bool,
     pub floating: bool,
     /// As with `provider-requires-serial-api-calls`.
@@ -29,6 +31,7 @@ impl Upstream {
             name,
             tags,
             members,
+            subnet: Rig::shared().setting("SUBNET_V4_ID").into(),
             monitored: false,
             floating: true,
             serial: false,
@@ -54,7 +57,7 @@ impl Upstream {
         let origin = format!("external service {} from cluster {}", self.key(), self.cluster);
         let mut balancer = json!({
             "name": self.name, "description": format!("Kubernetes {origin}"), "tags": self.tags,
-            "provider": "amphora", "vip_subnet_id": Rig::shared().setting("SUBNET_V4_ID"),
+            "provider": "amphora", "vip_subnet_id": self.subnet,
         });
         if !self.serial {
             balancer["listeners"] = self.listeners().collect();
@@ -156,7 +159,7 @@ impl Upstream {
                 member["name"] = format!("member_{name}_{address}_{}", port["nodePort"]).into();
             } else {
                 member["name"] = name.as_str().into();
-                member["subnet_id"] = Rig::shared().setting("SUBNET_V4_ID").into();
+                member["subnet_id"] = self.subnet.as_str().into();
                 member["monitor_port"] = json!(check);
             }
             member
