@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubelane_controller::{Permit, Reporter};
+use kubelane_controller::{Change, Permit, Reporter};
 use kubelane_rest::{Error, ErrorKind};
 use serde_json::{Value, json};
 
@@ -26,7 +26,17 @@ pub struct Executor<'a, C> {
 }
 
 impl<C: Cloud> Executor<'_, C> {
-    pub async fn run(&mut self, step: &Step) -> Result<(), Failure> {
+    /// Carries out the next step of `steps`. It has an answer afterwards, if only a null.
+    pub async fn advance(&mut self, steps: &[Step]) -> Result<(), Failure> {
+        let index = self.answers.len();
+        // A change of nodes ends so for every Service at once, and nothing waits on the result.
+        let unhurried = index + 1 == steps.len() && steps[index].change.kind == Change::MEMBERS;
+        let done = self.run(&steps[index], if unhurried { LATE_POLL } else { FIRST_POLL }).await;
+        self.answers.resize(index + 1, Value::Null);
+        done
+    }
+
+    async fn run(&mut self, step: &Step, first_poll: Duration) -> Result<(), Failure> {
         let (change, verb) = (&step.change, step.change.action.label());
         let attempt = format!("{verb} {} {}", change.kind, kubelane_rest::printable(&change.name));
         if let Some(pool) = &step.needs {
@@ -52,7 +62,7 @@ impl<C: Cloud> Executor<'_, C> {
         let Some(balancer) = &step.awaits else { return Ok(()) };
         let id = self.resolve(balancer).attempt(&attempt)?;
         let deleting = matches!(step.write, Write::DeleteBalancer { .. });
-        match (settle(self.cloud, id).await?, deleting) {
+        match (poll(self.cloud, id, first_poll).await?, deleting) {
             (State::Active, false) | (State::Deleted, true) => Ok(()),
             (State::Error, _) => refuse!("cannot {attempt}: load balancer {id} went into ERROR"),
             (_, true) => refuse!("cannot {attempt}: it is still there"),
@@ -82,6 +92,10 @@ impl<C: Cloud> Executor<'_, C> {
 
     async fn write(&self, write: &Write) -> Result<Value, Error> {
         let request = match write {
+            Write::Create(Resource::LoadBalancer, body) => {
+                let _turn = self.memory.turn_to_create().await;
+                return self.send(Request::Create(Resource::LoadBalancer, self.fill(body)?)).await;
+            }
             Write::Create(resource, body) => Request::Create(*resource, self.fill(body)?),
             Write::Update { resource, id, body, revision } => {
                 let (id, body) = (self.resolve(id)?, self.fill(body)?);
@@ -177,7 +191,11 @@ impl<C: Cloud> Executor<'_, C> {
 
 /// Waits until the balancer is no longer PENDING, for a while.
 pub async fn settle(cloud: &impl Cloud, id: &str) -> Result<State, Failure> {
-    let (mut pause, mut waited) = (FIRST_POLL, Duration::ZERO);
+    poll(cloud, id, FIRST_POLL).await
+}
+
+async fn poll(cloud: &impl Cloud, id: &str, mut pause: Duration) -> Result<State, Failure> {
+    let mut waited = Duration::ZERO;
     while waited < PATIENCE {
         cloud.pause(pause).await;
         let state = find::by_id(cloud, id).await?.map_or(State::Deleted, |b| b.provisioning_status);
@@ -195,6 +213,7 @@ fn delete<'a>(resource: Resource<'a>, id: &'a str) -> Request<'a> {
 }
 
 const FIRST_POLL: Duration = Duration::from_millis(500);
+const LATE_POLL: Duration = Duration::from_secs(2);
 const SLOWEST_POLL: Duration = Duration::from_secs(6);
 /// After this the Service goes back to the loop, which may have news for it.
 const PATIENCE: Duration = Duration::from_secs(90);

@@ -12,6 +12,9 @@ use crate::session::{Resource, Session, Version};
 pub trait Cloud: Sync {
     fn version(&self) -> impl Future<Output = Result<Version, Error>> + Send;
 
+    /// The id of the project that we are logged in to, if the token names one.
+    fn project(&self) -> impl Future<Output = Result<Option<String>, Error>> + Send;
+
     fn fetch(
         &self,
         resource: Resource<'_>,
@@ -66,6 +69,21 @@ pub async fn list<T: DeserializeOwned>(
     values.into_iter().map(|value| decode(resource, value)).collect()
 }
 
+/// Lists within our project. A user with the role `admin` is otherwise shown every project's
+/// objects, whose names and private addresses may well be the same as ours.
+pub async fn list_own<T: DeserializeOwned>(
+    cloud: &impl Cloud,
+    resource: Resource<'_>,
+    filters: &[(&str, &str)],
+) -> Result<Vec<T>, Error> {
+    let project = cloud.project().await?;
+    let mut filters = filters.to_vec();
+    filters.extend(project.as_deref().map(|id| (PROJECT, id)));
+    list(cloud, resource, &filters).await
+}
+
+pub const PROJECT: &str = "project_id";
+
 /// OpenStack writes null for nearly any field that is unset, so null reads as absent.
 pub fn decode<T: DeserializeOwned>(resource: Resource<'_>, mut value: Value) -> Result<T, Error> {
     let bad = |why: &dyn std::fmt::Display| {
@@ -92,6 +110,10 @@ fn drop_nulls(value: &mut Value) {
 impl Cloud for Session {
     async fn version(&self) -> Result<Version, Error> {
         self.octavia_version().await
+    }
+
+    async fn project(&self) -> Result<Option<String>, Error> {
+        self.project_id().await
     }
 
     async fn fetch(&self, resource: Resource<'_>, id: &str) -> Result<Option<Value>, Error> {

@@ -29,10 +29,35 @@ impl Failure {
         matches!(self, Self::Cloud { error, .. } if !own.contains(&error.kind()))
     }
 
+    /// Whether the cloud has turned the request down, and would do so again.
+    pub fn is_refusal(&self) -> bool {
+        let kinds = [ErrorKind::Invalid, ErrorKind::Forbidden, ErrorKind::Quota];
+        // 501 is how Octavia says that the provider lacks a feature.
+        matches!(self, Self::Cloud { error, .. }
+            if kinds.contains(&error.kind()) || error.status() == Some(501))
+    }
+
+    /// Whether the request may still be under way, since the service itself gave no answer.
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self, Self::Cloud { error, .. } if error.kind() == ErrorKind::OutcomeUnknown
+            && matches!(error.status(), None | Some(502 | 504)))
+    }
+
+    /// Whether no other write can succeed now either.
+    pub fn stops_all_writes(&self) -> bool {
+        match self {
+            Self::Busy(_) => true,
+            Self::Cloud { error, .. } => {
+                [ErrorKind::NotPermitted, ErrorKind::Throttled].contains(&error.kind())
+            }
+            _ => false,
+        }
+    }
+
     pub fn outcome(&self) -> Outcome {
         let retry = match self {
             Self::Busy(id) => {
-                let on = format!("load balancer {id}");
+                let on = format!("load balancer {id} to leave PENDING");
                 return Outcome::Waiting { on, after: Duration::from_secs(3) };
             }
             Self::Invalid(_) => Retry::WhenTriggered,

@@ -10,7 +10,16 @@
 //! | Drive | `provider`, `reconcile` | [`OpenStack`] makes one pass over each Service of a batch |
 //! | Show | `preview`, `trace`, `orphans` | The dry run, the way to the nodes, and what is left over |
 //!
-//! Calls go through `cloud` to `session`. `names` and `ownership` tell what is ours.
+//! Calls go through `cloud` to `session`. Each rule that spans the stages has one home:
+//!
+//! | Rule | Module |
+//! |---|---|
+//! | Nothing is changed or removed without proof that it is ours | `ownership`, `observe::proof` |
+//! | What was disabled by hand stays so | `plan::edits` |
+//! | Members and narrowed access follow, whatever else fails | `reconcile::follow`, `plan::follow` |
+//! | A value that upstream passes over keeps the present setting | `wanted::present` |
+//! | A balancer is created bare, so that a refusal leaks nothing | `plan::balancer` |
+//! | Services that have not changed share their reads | `survey` |
 
 mod apply;
 mod cloud;
@@ -32,6 +41,7 @@ mod scope;
 pub mod session;
 pub mod settings;
 mod step;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod trace;

@@ -1,18 +1,22 @@
-//! What saves calls between passes. A restart loses nothing but the saving.
+//! What passes share, and what one leaves for the next. A restart costs only calls and time.
 
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, Weak},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
+use kubelane_controller::Service;
 use kubelane_rest::lock;
-use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-#[derive(Default)]
+use crate::survey::Survey;
+
 pub struct Memory {
     services: Mutex<HashMap<String, Recollection>>,
     turns: Mutex<HashMap<String, Weak<Turn>>>,
+    creates: Semaphore,
+    survey: Mutex<Option<Arc<Survey>>>,
 }
 
 type Turn = tokio::sync::Mutex<()>;
@@ -21,8 +25,26 @@ type Turn = tokio::sync::Mutex<()>;
 pub struct Recollection {
     /// With security groups unmanaged: none is left from when they were.
     pub groupless: bool,
-    pub refused: Option<Refused>,
     pub unattachable: Option<Unattachable>,
+    pub last_pass: LastPass,
+    /// The end of the last pass that may have changed more than members.
+    pub changed_at: Option<Instant>,
+    /// When a create got no answer, if its balancer may yet appear.
+    pub lost_create: Option<Instant>,
+    /// Whether another create was sent after that one.
+    pub created_again: bool,
+    /// Whether some pool is empty, or has members only because no node could replace them.
+    pub lacks_members: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum LastPass {
+    /// There has been none since the start.
+    #[default]
+    Unknown,
+    Unfinished,
+    /// The Service as that pass saw it, without what we write to it ourselves.
+    Served(Arc<Service>),
 }
 
 /// A floating IP that Neutron would not attach. Each try takes the published one off for a moment.
@@ -33,21 +55,16 @@ pub struct Unattachable {
     pub why: String,
 }
 
-/// A balancer that Octavia would not create. The next try goes piece by piece.
-#[derive(Clone, Debug)]
-pub struct Refused {
-    /// What was asked and why it failed, unless asking again may help.
-    pub request: Option<(Value, String)>,
-    pub at: Instant,
+impl Default for Memory {
+    fn default() -> Self {
+        let (services, turns, survey) = Default::default();
+        Self { services, turns, survey, creates: Semaphore::new(CREATES_AT_ONCE) }
+    }
 }
 
 impl Memory {
     pub fn recall(&self, uid: &str) -> Recollection {
-        let mut recollection = self.services().get(uid).cloned().unwrap_or_default();
-        if let Some(refused) = &mut recollection.refused {
-            refused.request.take_if(|_| refused.at.elapsed() > REFUSAL_LASTS);
-        }
-        recollection
+        self.services().get(uid).cloned().unwrap_or_default()
     }
 
     /// Every Service's group goes on the same node ports, so the edits of one port take turns.
@@ -59,6 +76,21 @@ impl Memory {
         turn
     }
 
+    /// Octavia locks the project for each create of a balancer, and fails those that wait long.
+    pub async fn turn_to_create(&self) -> SemaphorePermit<'_> {
+        self.creates.acquire().await.expect("the semaphore is never closed")
+    }
+
+    /// The survey that is under way, or a new one.
+    pub fn survey(&self) -> Arc<Survey> {
+        self.drop_old_survey();
+        lock(&self.survey).get_or_insert_with(|| Arc::new(Survey::new(Instant::now()))).clone()
+    }
+
+    pub fn drop_old_survey(&self) {
+        lock(&self.survey).take_if(|survey| survey.is_old(Instant::now()));
+    }
+
     pub fn note(&self, uid: &str, edit: impl FnOnce(&mut Recollection)) {
         edit(self.services().entry(uid.to_owned()).or_default());
     }
@@ -67,10 +99,14 @@ impl Memory {
         self.services().remove(uid);
     }
 
+    pub fn services_lacking_members(&self) -> usize {
+        self.services().values().filter(|service| service.lacks_members).count()
+    }
+
     fn services(&self) -> MutexGuard<'_, HashMap<String, Recollection>> {
         lock(&self.services)
     }
 }
 
-/// The cause may lie in the cloud, such as a disabled flavor, and be mended there.
-const REFUSAL_LASTS: Duration = Duration::from_secs(3600);
+/// Two, so that one request that hangs does not stop all others.
+const CREATES_AT_ONCE: usize = 2;

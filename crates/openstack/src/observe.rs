@@ -2,6 +2,7 @@
 
 pub mod find;
 pub mod neutron;
+mod proof;
 
 use std::net::IpAddr;
 
@@ -9,7 +10,7 @@ use kubelane_model::{Family, parse_ip};
 
 use self::{
     find::Found,
-    neutron::{external_network, groups, node_ports, node_subnet, subnets_of},
+    neutron::{external_network, groups, node_subnet, ports_of_servers, subnets_of},
 };
 use crate::{
     cloud::{Cloud, get},
@@ -37,10 +38,10 @@ pub async fn remains(
     Ok(Remains { trees, loose, holder, groups: groups(cloud, scope, Vec::new()).await? })
 }
 
-pub async fn observe(
+/// Reads the balancers that were found, and sorts them by what is to become of them.
+pub async fn balancers(
     cloud: &impl Cloud,
     scope: &Scope<'_>,
-    wanted: &Wanted<'_>,
     found: Found,
 ) -> Result<Observed, Failure> {
     let mut observed = Observed::default();
@@ -64,12 +65,23 @@ pub async fn observe(
             observed.tree = Some(tree);
         }
     }
+    Ok(observed)
+}
+
+/// Adds all else that the Service's settings refer to.
+pub async fn surroundings(
+    cloud: &impl Cloud,
+    scope: &Scope<'_>,
+    wanted: &Wanted<'_>,
+    mut observed: Observed,
+) -> Result<Observed, Failure> {
     let held: Vec<_> = observed.tree.iter().flat_map(Tree::addresses).collect();
     observed.loose =
         loose(cloud, scope, &held, wanted.requested.filter(|_| wanted.floats())).await?;
 
     let managed = scope.settings.manage_security_groups;
-    let ports = if managed { node_ports(cloud, wanted, usize::MAX).await? } else { Vec::new() };
+    let ports =
+        ports_of_servers(cloud, &wanted.nodes, if managed { usize::MAX } else { 0 }).await?;
     observed.node_subnet =
         node_subnet(cloud, scope, wanted, observed.tree.as_ref(), &ports).await?;
     if managed || !scope.recollection.groupless {
@@ -85,6 +97,21 @@ pub async fn observe(
 }
 
 impl Observed {
+    /// Reads no more than members and security groups need.
+    pub async fn read_for_members(
+        &mut self,
+        cloud: &impl Cloud,
+        scope: &Scope<'_>,
+        wanted: &Wanted<'_>,
+    ) -> Result<(), Failure> {
+        self.read_member_subnets(cloud, scope, wanted).await?;
+        if scope.settings.manage_security_groups {
+            let ports = ports_of_servers(cloud, &wanted.nodes, usize::MAX).await?;
+            self.groups = groups(cloud, scope, ports).await?;
+        }
+        Ok(())
+    }
+
     async fn read_subnet(&mut self, cloud: &impl Cloud, id: &str) -> Result<(), Failure> {
         if !self.subnets.contains_key(id) {
             let subnet = get(cloud, Resource::Subnet, id).await.attempt("read the subnet")?;
@@ -110,7 +137,8 @@ impl Observed {
             return Ok(());
         }
         let mut network = networks.vip_network.clone();
-        if let Some(id) = networks.vip_subnet.clone().or(self.node_subnet.clone()) {
+        let of_nodes = self.node_subnet.clone().filter(|_| networks.is_unplaced());
+        if let Some(id) = networks.vip_subnet.clone().or(of_nodes) {
             self.read_subnet(cloud, &id).await?;
             let Some(subnet) = self.subnets.get(&id) else { return Ok(()) };
             self.vip_subnets.push(subnet.clone());
@@ -212,7 +240,7 @@ async fn loose(
         [(published, &mut loose.published), (requested.filter(elsewhere), &mut loose.requested)]
     {
         if let Some(address) = address {
-            *slot = find::floating(cloud, "floating_ip_address", &address.to_string()).await?;
+            *slot = find::floating(cloud, address).await?;
         }
     }
     Ok(loose)

@@ -6,7 +6,7 @@ use kubelane_controller::{Cluster, Orphan};
 use kubelane_rest::{ErrorKind, printable};
 
 use crate::{
-    cloud::{Cloud, list},
+    cloud::{Cloud, list_own},
     failure::{Attempt, Failure},
     names::{self, GROUP_PREFIX},
     resources::{Balancer, FloatingIp, Group, service_tags},
@@ -16,9 +16,9 @@ use crate::{
 
 pub async fn orphans(cloud: &impl Cloud, cluster: &Cluster) -> Result<Vec<Orphan>, Failure> {
     let balancers =
-        list(cloud, Resource::LoadBalancer, &[]).await.attempt("list load balancers")?;
-    let floating = list(cloud, Resource::FloatingIp, &[]).await.attempt("list floating IPs")?;
-    let groups = match list(cloud, Resource::SecurityGroup, &[]).await {
+        list_own(cloud, Resource::LoadBalancer, &[]).await.attempt("list load balancers")?;
+    let floating = list_own(cloud, Resource::FloatingIp, &[]).await.attempt("list floating IPs")?;
+    let groups = match list_own(cloud, Resource::SecurityGroup, &[]).await {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         groups => groups.attempt("list security groups")?,
     };

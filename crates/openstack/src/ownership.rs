@@ -1,11 +1,11 @@
 //! The rules for what in the cloud is a Service's own.
 
-use kubelane_controller::{Intent, Service};
+use kubelane_controller::{Intent, Node, Service};
 
 use crate::{
     names,
-    resources::{Balancer, FloatingIp, Listener, Pool, Tree, moment, service_tags},
-    scope::{Scope, requested},
+    resources::{Balancer, FloatingIp, Listener, Member, Pool, Tree, moment, service_tags},
+    scope::{Scope, published, requested},
     wanted::annotations,
 };
 
@@ -79,19 +79,50 @@ impl Scope<'_> {
             || (!self.is_owner(&tree.balancer) && self.others().any(is_live_owner))
     }
 
+    pub fn names_by_id(&self, balancer: &Balancer) -> bool {
+        self.balancer_id() == Some(&balancer.id)
+    }
+
     /// Tells a balancer of this cluster from one of another cluster with the same name.
     pub fn recognises(&self, tree: &Tree) -> bool {
-        let mut members = self.pools(tree).into_iter().flat_map(|pool| &pool.members);
-        // Private addresses repeat across clusters, so the port or the name must agree too.
-        let serves_us = members.any(|member| {
+        self.status_vouches_for(tree) || tree.reaches_nodes
+    }
+
+    /// A floating IP is unique. A VIP may be in any network, so the id has to agree.
+    pub fn status_vouches_for(&self, tree: &Tree) -> bool {
+        let floating = tree.floating.as_ref().and_then(|floating| floating.floating_ip_address);
+        floating.is_some_and(|address| published(self.service).contains(&address))
+            || (self.names_by_id(&tree.balancer) && self.publishes(tree))
+    }
+
+    /// The members that have a node's address, and its name or the Service's node port. That is
+    /// no proof yet: installers give every cluster the same names and addresses.
+    pub fn lookalikes<'t>(&self, tree: &'t Tree) -> Vec<(&'t Member, &Node)> {
+        let pair = |member: &'t Member| {
+            let has_address = |node: &&Node| {
+                node.addresses.iter().any(|(_, address)| member.address == Some(*address))
+            };
+            let node = self.cluster.nodes.iter().map(AsRef::as_ref).find(has_address)?;
+            let named = member.name == node.name
+                || member.name.starts_with(&format!("member_{}_", node.name));
             let on_port =
                 self.service.ports.iter().any(|p| p.node_port == Some(member.protocol_port));
-            self.cluster.nodes.iter().any(|node| {
-                node.addresses.iter().any(|(_, address)| member.address == Some(*address))
-                    && (on_port || member.name.contains(&node.name))
-            })
-        });
-        serves_us || self.publishes(tree)
+            (named || on_port).then_some((member, node))
+        };
+        self.pools(tree).into_iter().flat_map(|pool| &pool.members).filter_map(pair).collect()
+    }
+
+    /// Whether only its members speak for a balancer, while the id names another. That is enough
+    /// to report it, but not to delete it.
+    pub fn is_doubtful(&self, tree: &Tree) -> bool {
+        self.rests_on_status(&tree.balancer) && !self.publishes(tree)
+    }
+
+    /// Whether the balancer bears no mark of this cluster, and the id names another.
+    pub fn rests_on_status(&self, balancer: &Balancer) -> bool {
+        self.balancer_id().is_some_and(|id| id != balancer.id)
+            && self.made_here(balancer).is_none()
+            && balancer.name != self.legacy_name
     }
 
     /// Whether the balancer bears our name but serves another cluster. The id annotation can lead
@@ -100,7 +131,8 @@ impl Scope<'_> {
         let balancer = &tree.balancer;
         let has_members = || self.pools(tree).iter().any(|pool| !pool.members.is_empty());
         let ours = self.made_here(balancer).unwrap_or_else(|| {
-            balancer.name == self.legacy_name || !has_members() || self.recognises(tree)
+            let blank = !has_members() && !tree.elsewhere;
+            balancer.name == self.legacy_name || blank || self.recognises(tree)
         });
         self.is_owner(balancer) && !ours
     }

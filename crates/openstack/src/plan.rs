@@ -5,6 +5,7 @@ mod balancer;
 mod checks;
 mod edits;
 mod ensure;
+mod follow;
 mod former;
 mod groups;
 mod listeners;
@@ -16,9 +17,8 @@ mod site;
 
 use kubelane_controller::{Action, Change, Harm};
 use kubelane_model::Name;
-use serde_json::Value;
 
-pub use self::{ensure::ensure, remove::remove};
+pub use self::{ensure::ensure, follow::follow, remove::remove};
 use crate::{
     resources::FloatingIp,
     step::{Ref, Step, Write},
@@ -30,8 +30,6 @@ pub struct Plan {
     /// In order. Each leaves a state from which planning again finds the way.
     pub steps: Vec<Step>,
     pub warnings: Vec<(&'static str, String)>,
-    /// Everything that a new balancer is to hold, in one value.
-    pub creation: Option<Value>,
     /// The step that puts this floating IP in the place of a published one.
     pub swap: Option<(usize, FloatingIp)>,
     /// Whether the id annotation names a balancer that goes or is gone.
@@ -72,7 +70,6 @@ impl Plan {
             service: service.clone(),
             steps: Vec::new(),
             warnings: Vec::new(),
-            creation: None,
             swap: None,
             forgets_id: false,
             end: End::Removed,
@@ -91,7 +88,7 @@ impl Plan {
         let (service, name) = (Some(self.service.clone()), name.into());
         let change = Change { service, action, kind, name, detail: String::new(), harm: None };
         let index = self.steps.len();
-        self.steps.push(Step { change, write, needs: None, awaits: None });
+        self.steps.push(Step { change, write, needs: None, awaits: None, optional: None });
         Added { step: &mut self.steps[index], index }
     }
 
@@ -117,6 +114,11 @@ impl Added<'_> {
 
     fn needs(self, pool: Option<&Ref>) -> Self {
         self.step.needs = pool.cloned();
+        self
+    }
+
+    fn optional(self, reason: Option<&'static str>) -> Self {
+        self.step.optional = reason;
         self
     }
 

@@ -1,9 +1,15 @@
 //! What a real run would do, for every Service.
 
 use futures_util::future::join_all;
-use kubelane_controller::Preview;
+use kubelane_controller::{Change, Intent, Preview};
 
-use crate::{cloud::Cloud, failure::Failure, plan::End, reconcile::make_plan, scope::Scope};
+use crate::{
+    cloud::Cloud,
+    failure::Failure,
+    plan::End,
+    reconcile::{follow, make_plan},
+    scope::Scope,
+};
 
 /// A read that fails makes the whole preview fail: an empty plan must mean that nothing differs.
 pub async fn preview(cloud: &impl Cloud, scopes: &[Scope<'_>]) -> Result<Preview, Failure> {
@@ -21,11 +27,26 @@ pub async fn preview(cloud: &impl Cloud, scopes: &[Scope<'_>]) -> Result<Preview
                     }
                 }
                 Err(failure) if failure.is_outage() => return Err(failure),
-                Err(failure) => preview.refusals.push(about(failure.to_string())),
+                Err(failure) => {
+                    preview.refusals.push(about(failure.to_string()));
+                    preview.changes.extend(despite_refusal(cloud, scope).await?);
+                }
             }
         }
     }
     Ok(preview)
+}
+
+/// What still changes for a Service that is refused.
+async fn despite_refusal(cloud: &impl Cloud, scope: &Scope<'_>) -> Result<Vec<Change>, Failure> {
+    if scope.service.intent != Intent::Ensure {
+        return Ok(Vec::new());
+    }
+    match follow::make_plan(cloud, scope, false).await {
+        Ok(Some(plan)) => Ok(plan.steps.into_iter().map(|step| step.change).collect()),
+        Err(failure) if failure.is_outage() => Err(failure),
+        _ => Ok(Vec::new()),
+    }
 }
 
 const SIDE_BY_SIDE: usize = 8;

@@ -9,10 +9,11 @@ use futures_util::FutureExt;
 use kubelane_controller::{
     Batch, Cause, CloudConfig, Cluster, Hop, Intent, Needs, Outcome, Preview, Provider, Service,
 };
-use kubelane_daemon::metrics::Page;
+use kubelane_daemon::metrics::{Kind, Page};
 use kubelane_rest::lock;
 
 use crate::{
+    failure::Attempt,
     memory::Memory,
     metrics::{Operation, Operations},
     orphans::orphans,
@@ -22,6 +23,10 @@ use crate::{
     session::{Metrics, Session},
     settings::Config,
     trace::trace,
+    wanted::{
+        annotations::{Annotations, from_config},
+        selector_terms,
+    },
 };
 
 pub struct OpenStack {
@@ -79,7 +84,9 @@ impl Provider for OpenStack {
     }
 
     fn reload(&self) -> Result<bool, Cause> {
-        let (config, old) = (Config::load(&self.source)?, self.current().clone());
+        let old = self.current().clone();
+        old.memory.drop_old_survey();
+        let config = Config::load(&self.source)?;
         if config == old.config {
             return Ok(false);
         }
@@ -89,6 +96,27 @@ impl Provider for OpenStack {
         };
         *self.current() = Setup::new(&self.source, config, session)?;
         Ok(true)
+    }
+
+    /// The version is asked of the endpoint that the catalog has for the region.
+    fn check(&self) -> impl Future<Output = Result<(), Cause>> + Send {
+        async move {
+            let setup = self.current().clone();
+            setup.session.octavia_version().await.attempt("log in and reach Octavia")?;
+            Ok(())
+        }
+        .boxed()
+    }
+
+    fn node_labels(&self, service: Option<&Service>) -> Option<Vec<String>> {
+        let setup = self.current().clone();
+        let configured = &setup.config.load_balancer.node_selector;
+        let selector = match service {
+            Some(service) => Annotations(service).or_config("node-selector", configured),
+            None => from_config("node-selector", configured),
+        };
+        let terms = selector.and_then(|selector| selector_terms(&selector).ok());
+        Some(terms.into_iter().flatten().map(|(key, _)| key.to_owned()).collect())
     }
 
     fn needs(&self) -> Needs {
@@ -153,5 +181,11 @@ impl Provider for OpenStack {
     fn write_metrics(&self, page: &mut Page) {
         self.requests.write(page);
         self.operations.write(page);
+        page.begin(
+            Kind::Gauge,
+            "kubelane_openstack_services_without_members",
+            "Services with a port for which no node can be a member.",
+        );
+        page.sample(&[], self.current().memory.services_lacking_members() as u64);
     }
 }

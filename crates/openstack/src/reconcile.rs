@@ -1,8 +1,12 @@
 //! One pass over one Service: observe, plan, apply, report.
 
 mod aftermath;
+pub mod follow;
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use kubelane_controller::{Batch, Change, Ingress, Intent, IpMode, Outcome, Retry};
 use kubelane_model::parse_ip;
@@ -12,13 +16,14 @@ use crate::{
     cloud::Cloud,
     failure::{Attempt, Failure, refuse},
     features::Features,
-    memory::Memory,
+    memory::{LastPass, Memory},
     observe::{self, find, neutron::NETWORK_SEARCH},
     plan::{self, End, Plan, Serving, Status, reason},
     resources::Balancer,
     scope::Scope,
     session::Resource,
     step::Write,
+    survey::{Survey, Surveyed, as_asked},
     wanted::{
         Wanted,
         annotations::{ADDRESS, ID},
@@ -27,13 +32,16 @@ use crate::{
 
 /// Only reads. A real run waits for a PENDING balancer, and a dry run plans as if it had.
 pub async fn make_plan(cloud: &impl Cloud, scope: &Scope<'_>, wait: bool) -> Result<Plan, Failure> {
-    let wanted = (scope.service.intent != Intent::Remove).then(|| Wanted::of(scope)).transpose()?;
+    let stays = scope.service.intent != Intent::Remove;
+    if stays && scope.is_new() {
+        Wanted::of(scope, None).check()?;
+    }
     let features = features(cloud, scope).await?;
     let mut waits = 0..WAITS;
     loop {
         let busy = |balancer: &&Balancer| wait && balancer.provisioning_status.is_pending();
-        let pending = match &wanted {
-            Some(wanted) => {
+        let pending = match stays {
+            true => {
                 let found = find::serving(cloud, scope, features).await?;
                 // Once the Service serves, a twin that is stuck must not hold up its members.
                 let unborn = scope.service.ingress.is_empty();
@@ -41,12 +49,11 @@ pub async fn make_plan(cloud: &impl Cloud, scope: &Scope<'_>, wait: bool) -> Res
                 match found.balancer.iter().chain(twins).find(busy) {
                     Some(balancer) => balancer.id.clone(),
                     None => {
-                        let observed = observe::observe(cloud, scope, wanted, found).await?;
-                        return plan::ensure(scope, wanted, &observed, features);
+                        return plan_to_serve(cloud, scope, found, features).await;
                     }
                 }
             }
-            None => {
+            false => {
                 let balancers = find::all(cloud, scope, features).await?;
                 match balancers.iter().find(busy) {
                     Some(balancer) => balancer.id.clone(),
@@ -66,6 +73,19 @@ pub async fn make_plan(cloud: &impl Cloud, scope: &Scope<'_>, wait: bool) -> Res
     }
 }
 
+async fn plan_to_serve(
+    cloud: &impl Cloud,
+    scope: &Scope<'_>,
+    found: find::Found,
+    features: Features,
+) -> Result<Plan, Failure> {
+    let observed = observe::balancers(cloud, scope, found).await?;
+    let wanted = Wanted::of(scope, observed.tree.as_ref());
+    wanted.check()?;
+    let observed = observe::surroundings(cloud, scope, &wanted, observed).await?;
+    plan::ensure(scope, &wanted, &observed, features)
+}
+
 pub async fn features(cloud: &impl Cloud, scope: &Scope<'_>) -> Result<Features, Failure> {
     let version = cloud.version().await.attempt("learn Octavia's version")?;
     Ok(Features::new(version, &scope.settings.lb_provider))
@@ -78,61 +98,122 @@ pub async fn reconcile(
     batch: &Batch,
     memory: &Memory,
 ) -> (Outcome, bool) {
-    let plan = match make_plan(cloud, scope, true).await {
-        Ok(plan) => plan,
-        Err(failure) => {
-            if let Some(reason) = upstream_reason(&failure) {
-                batch.reporter.warn(scope.service, reason, failure.to_string());
-            }
-            return (failure.outcome(), false);
-        }
+    let service = scope.service;
+    memory.note(&service.uid, |recollection| recollection.last_pass = LastPass::Unfinished);
+    let executor = || {
+        let Batch { permit, reporter, .. } = batch;
+        Executor { cloud, permit, reporter, memory, answers: Vec::new() }
     };
-    let is_refresh = |change: &Change| change.kind == Change::MEMBERS;
-    let refresh = !plan.steps.is_empty() && plan.steps.iter().all(|step| is_refresh(&step.change));
-    let outcome = carry_out(cloud, scope, &plan, batch, memory).await;
-    (outcome.unwrap_or_else(|failure| failure.outcome()), refresh)
+    let (plan, surveyed) = match plan_from_survey(cloud, scope, memory).await {
+        Some(plan) => (Ok(plan), true),
+        None => (make_plan(cloud, scope, true).await, false),
+    };
+    let steps = plan.as_ref().map_or(&[][..], |plan| &plan.steps);
+    let only_members = steps.iter().all(|step| step.change.kind == Change::MEMBERS);
+    let refresh = only_members && !steps.is_empty();
+    let done = match plan {
+        Ok(plan) => carry_out(executor(), scope, &plan).await,
+        Err(failure) => Err(failure),
+    };
+    let outcome = match done {
+        Ok(outcome) => outcome,
+        Err(failure) => after_failure(executor(), scope, failure).await,
+    };
+    if matches!(outcome, Outcome::Ready(_)) {
+        memory.note(&service.uid, |recollection| {
+            recollection.last_pass = LastPass::Served(Arc::new(as_asked(service)));
+            if !(surveyed && only_members) {
+                recollection.changed_at = Some(Instant::now());
+            }
+        });
+    }
+    (outcome, refresh)
 }
 
-async fn carry_out<C: Cloud>(
-    cloud: &C,
+async fn plan_from_survey(cloud: &impl Cloud, scope: &Scope<'_>, memory: &Memory) -> Option<Plan> {
+    let survey = Survey::join(memory, scope)?;
+    let cloud = Surveyed { cloud, survey: &survey };
+    let features = features(&cloud, scope).await.ok()?;
+    let found = find::serving(&cloud, scope, features).await.ok()?;
+    found.balancer.as_ref().filter(|balancer| !balancer.provisioning_status.is_pending())?;
+    plan_to_serve(&cloud, scope, found, features).await.ok().filter(Survey::suffices_for)
+}
+
+/// Whatever has failed, the members and narrowed access still follow.
+async fn after_failure(
+    executor: Executor<'_, impl Cloud>,
+    scope: &Scope<'_>,
+    failure: Failure,
+) -> Outcome {
+    if let Some(reason) = upstream_reason(&failure) {
+        executor.reporter.warn(scope.service, reason, failure.to_string());
+    }
+    if scope.service.intent != Intent::Ensure || failure.stops_all_writes() {
+        return failure.outcome();
+    }
+    let followed = match follow::make_plan(executor.cloud, scope, true).await {
+        Ok(Some(plan)) => {
+            report_warnings(&executor, scope, &plan);
+            follow::carry_out(executor, &plan).await
+        }
+        other => other.map(drop),
+    };
+    match followed {
+        Err(second) if second.to_string() != failure.to_string() => {
+            let message = format!("{failure}. Its members may be out of date too: {second}");
+            Outcome::Failed { message, retry: Retry::Backoff }
+        }
+        _ => failure.outcome(),
+    }
+}
+
+fn report_warnings(executor: &Executor<'_, impl Cloud>, scope: &Scope<'_>, plan: &Plan) {
+    for (reason, message) in &plan.warnings {
+        executor.reporter.warn(scope.service, reason, message.clone());
+    }
+    let lacking = plan.warnings.iter().any(|(reason, _)| *reason == reason::NO_MEMBERS);
+    executor.memory.note(&scope.service.uid, |recollection| recollection.lacks_members = lacking);
+}
+
+async fn carry_out(
+    mut executor: Executor<'_, impl Cloud>,
     scope: &Scope<'_>,
     plan: &Plan,
-    Batch { permit, reporter, .. }: &Batch,
-    memory: &Memory,
 ) -> Result<Outcome, Failure> {
-    let service = scope.service;
-    for (reason, message) in &plan.warnings {
-        reporter.warn(service, reason, message.clone());
+    let (service, reporter, memory) = (scope.service, executor.reporter, executor.memory);
+    report_warnings(&executor, scope, plan);
+    // Before the balancer goes, or a restart would take the Service for a stranded sharer.
+    if plan.forgets_id
+        && service.intent == Intent::Ensure
+        && let Err(why) = reporter.record(service, ID, None).await
+    {
+        refuse!("cannot remove the annotation {ID}, which must go before its balancer: {why}");
     }
-    if plan.forgets_id && service.intent == Intent::Ensure {
-        // Before the balancer goes, or a restart would take the Service for a stranded sharer.
-        reporter.annotate(service, ID, None);
-    }
-    let mut executor = Executor { cloud, permit, reporter, memory, answers: Vec::new() };
     for (index, step) in plan.steps.iter().enumerate() {
-        let sent = Instant::now();
-        let done = executor.run(step).await;
-        // A balancer that was created has an answer, whatever failed after.
-        if let (Err(failure), Some(tree)) = (&done, &plan.creation)
-            && matches!(step.write, Write::Create(Resource::LoadBalancer, _))
-            && executor.answers.len() == index
-        {
-            aftermath::of_balancer(&executor, scope, tree, sent, failure).await;
+        let done = executor.advance(&plan.steps).await;
+        if matches!(step.write, Write::Create(Resource::LoadBalancer, _)) {
+            aftermath::of_create(memory, scope, &done);
         }
-        if let (Err(failure), Some((attach, floating))) = (&done, &plan.swap)
+        let Err(failure) = done else { continue };
+        if let Some(reason) = step.optional.filter(|_| failure.is_refusal()) {
+            reporter.warn(service, reason, format!("{failure}; the Service is served without it"));
+            continue;
+        }
+        if let Some((attach, floating)) = &plan.swap
             && *attach == index
-            && aftermath::of_swap(memory, scope, floating, failure)
+            && aftermath::of_swap(memory, scope, floating, &failure)
         {
             // The next plan puts the published address back, which cannot wait for a backoff.
-            return Ok(Outcome::Failed {
-                message: failure.to_string(),
-                retry: Retry::After(AT_ONCE),
-            });
+            let (message, retry) = (failure.to_string(), Retry::After(AT_ONCE));
+            return Ok(Outcome::Failed { message, retry });
         }
-        done?;
+        return Err(failure);
     }
     match &plan.end {
         End::Removed => {
+            if let Some(waiting) = aftermath::await_latecomer(memory, scope, reporter) {
+                return Ok(waiting);
+            }
             memory.forget(&service.uid);
             reporter.annotate(service, ADDRESS, None);
             if plan.forgets_id {
@@ -142,8 +223,9 @@ async fn carry_out<C: Cloud>(
         }
         End::Unmet(why) => refuse!("{why}"),
         End::Serving(serving) => {
+            aftermath::await_latecomer(memory, scope, reporter);
             memory.note(&service.uid, |recollection| {
-                *recollection = Default::default();
+                recollection.unattachable = None;
                 recollection.groupless = !scope.settings.manage_security_groups;
             });
             publish(&executor, scope, serving)

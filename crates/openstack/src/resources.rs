@@ -16,6 +16,10 @@ pub struct Tree {
     pub pools: Vec<Pool>,
     /// The one on the VIP port.
     pub floating: Option<FloatingIp>,
+    /// Whether it is another project's. Only an id can lead to such a one.
+    pub elsewhere: bool,
+    /// Whether a member is proven to be one of our nodes. Read only where nothing else tells.
+    pub reaches_nodes: bool,
 }
 
 impl Tree {
@@ -33,6 +37,7 @@ impl Tree {
 #[serde(default)]
 pub struct Balancer {
     pub id: String,
+    pub project_id: String,
     pub name: String,
     pub description: String,
     pub tags: Vec<String>,
@@ -127,6 +132,10 @@ impl Listener {
         (transport, self.protocol_port)
     }
 
+    pub fn forwards_for(&self) -> bool {
+        self.insert_headers.get(FORWARDED_FOR).is_some_and(|v| v.eq_ignore_ascii_case("true"))
+    }
+
     pub fn label(&self) -> String {
         label(&self.name, &self.id)
     }
@@ -182,6 +191,8 @@ pub struct Member {
     pub monitor_port: Option<u16>,
     pub subnet_id: Option<String>,
     pub weight: Option<u32>,
+    pub backup: bool,
+    pub monitor_address: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -229,8 +240,6 @@ impl FloatingIp {
 #[serde(default)]
 pub struct Port {
     pub id: String,
-    pub name: String,
-    pub created_at: String,
     pub device_id: String,
     pub network_id: String,
     pub fixed_ips: Vec<FixedIp>,
@@ -270,10 +279,16 @@ pub struct Subnet {
     pub name: String,
     pub network_id: String,
     pub cidr: String,
+    pub ipv6_address_mode: String,
     pub tags: Vec<String>,
 }
 
 impl Subnet {
+    /// Whether a port's address follows from its MAC address, so that none can be chosen.
+    pub fn derives_addresses(&self) -> bool {
+        matches!(self.ipv6_address_mode.as_str(), "slaac" | "dhcpv6-stateless")
+    }
+
     pub fn range(&self) -> Option<IpNet> {
         parse_cidr(&self.cidr)
     }
@@ -323,3 +338,5 @@ pub fn moment(text: &str) -> Option<i64> {
     let time: jiff::Timestamp = format!("{}Z", text.get(..19)?).parse().ok()?;
     Some(time.as_second())
 }
+
+pub const FORWARDED_FOR: &str = "X-Forwarded-For";

@@ -51,6 +51,11 @@ impl<'a> Scope<'a> {
         balancer_id(self.service)
     }
 
+    /// Whether nothing on the Service says that it has had a balancer.
+    pub fn is_new(&self) -> bool {
+        self.service.ingress.is_empty() && self.balancer_id().is_none()
+    }
+
     /// In the order in which they are looked for.
     pub fn balancer_names(&self) -> impl Iterator<Item = &String> {
         [&self.name].into_iter().chain(&self.former_name).chain([&self.legacy_name])
@@ -70,8 +75,12 @@ impl<'a> Scope<'a> {
     /// The published addresses that must not change.
     pub fn promised(&self) -> Vec<IpAddr> {
         let mut addresses = published(self.service);
-        addresses.retain(|address| !self.released().any(|text| parse_ip(text) == Some(*address)));
+        addresses.retain(|address| !self.releases(*address));
         addresses
+    }
+
+    pub fn releases(&self, address: IpAddr) -> bool {
+        self.released().any(|text| parse_ip(text) == Some(address))
     }
 
     pub fn released(&self) -> impl Iterator<Item = &'a str> + use<'a> {

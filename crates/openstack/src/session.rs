@@ -48,10 +48,15 @@ impl Session {
         Ok(Self { connection: connection.clone(), client, token, version, metrics })
     }
 
-    /// The newest that Octavia offers. A failure is an error, never a guess.
+    /// The newest that Octavia offers. If it cannot be read, the last one known stands; with none
+    /// known that is an error, never a guess.
     pub async fn octavia_version(&self) -> Result<Version> {
+        self.version_within(VERSION_STANDS).await
+    }
+
+    async fn version_within(&self, age: Duration) -> Result<Version> {
         let mut known = self.version.lock().await;
-        if let Some((version, _)) = known.filter(|(_, asked)| asked.elapsed() < VERSION_STANDS) {
+        if let Some((version, _)) = known.filter(|(_, asked)| asked.elapsed() < age) {
             return Ok(version);
         }
         let ask = async {
@@ -60,7 +65,8 @@ impl Session {
             Version::newest(&response.json()?)
                 .ok_or_else(|| response.unexpected("lists no API version"))
         };
-        let version = self.metrics.observe("version", "list", ask).await?;
+        let read = self.metrics.observe("version", "list", ask).await;
+        let version = read.or_else(|error| known.map(|(version, _)| version).ok_or(error))?;
         *known = Some((version, Instant::now()));
         Ok(version)
     }

@@ -13,6 +13,8 @@ pub struct Step {
     pub needs: Option<Ref>,
     /// The balancer that is PENDING after the write.
     pub awaits: Option<Ref>,
+    /// Nobody asked for it, so a refusal earns a Warning with this reason, and the plan goes on.
+    pub optional: Option<&'static str>,
 }
 
 #[derive(Debug)]

@@ -2,9 +2,12 @@
 
 mod addresses;
 mod annotations;
+mod cost;
 mod dialects;
 mod failures;
+mod following;
 mod groups;
+mod histories;
 mod listeners;
 mod memory_cloud;
 mod memory_writes;
@@ -12,4 +15,5 @@ mod moves;
 mod ownership;
 mod properties;
 mod reports;
+mod takeover;
 mod world;

@@ -143,5 +143,5 @@ fn hop<const N: usize>(
     Hop { kind, text, trouble, next }
 }
 
-const DISABLED: &str = "it is disabled; the next pass enables it unless the Service is paused";
+const DISABLED: &str = "it was disabled by hand, and stays so until someone enables it";
 const FAILED: &str = "it is in ERROR; the next pass writes it again";

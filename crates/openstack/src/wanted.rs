@@ -3,6 +3,7 @@
 pub mod annotations;
 mod matcher;
 pub mod placement;
+mod present;
 
 use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive};
 
@@ -13,8 +14,13 @@ use kubelane_model::{Family, parse_cidr, parse_ip};
 use self::{
     annotations::{Annotations, Invalid, Setting, is_id},
     placement::Networks,
+    present::{Misread, Present},
 };
-use crate::{scope::Scope, settings::ContainerStore};
+use crate::{
+    resources::{Listener, Monitor, Tree},
+    scope::Scope,
+    settings::ContainerStore,
+};
 
 #[derive(Clone, Debug)]
 pub struct Wanted<'a> {
@@ -40,6 +46,9 @@ pub struct Wanted<'a> {
     pub monitor: Option<bool>,
     pub timing: Timing,
     pub hostname: Option<String>,
+    /// False if the source ranges are among the faults.
+    pub knows_ranges: bool,
+    pub misread: Misread,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,6 +84,7 @@ pub struct Timing {
     pub delay: i64,
     pub timeout: i64,
     pub max_retries: i64,
+    /// 0 leaves it to Octavia.
     pub max_retries_down: i64,
 }
 
@@ -86,48 +96,60 @@ pub struct Certificate {
 }
 
 impl<'a> Wanted<'a> {
-    pub fn of(scope: &Scope<'a>) -> Result<Self, Invalid> {
+    /// `tree` is the balancer that serves. A field that is among the faults holds its default.
+    pub fn of(scope: &Scope<'a>, tree: Option<&Tree>) -> Self {
         let (service, settings, notes) =
             (scope.service, scope.settings, Annotations(scope.service));
-        notes.filled(annotations::ID).map(|id| id.id()).transpose()?;
-        notes.flag("keep-floatingip")?;
+        let present = tree.and_then(|tree| Present::of(scope, tree));
+        let mut misread = Misread::default();
+        misread.need(notes.filled(annotations::ID).map(|id| id.id()).transpose());
+        misread.or_keep(notes.flag("keep-floatingip"), present.map(|_| None));
 
         let family = service.families.first().copied().unwrap_or(Family::V4);
-        let exposure = match notes.flag(annotations::INTERNAL)? {
+        let internal = present.and_then(|present| present.internal).map(Some);
+        let exposure = match misread.or_keep(notes.flag(annotations::INTERNAL), internal) {
             Some(true) => Exposure::Internal,
             _ if settings.internal_lb => Exposure::Forced,
             _ => Exposure::External,
         };
-        let forwarded_for = notes.flag("x-forwarded-for")?.unwrap_or(false);
+        let forwards = present.map(|present| Some(present.listener.forwards_for()));
+        let forwarded_for = misread.or_keep(notes.flag("x-forwarded-for"), forwards) == Some(true);
         let flavor = notes.or_config("flavor-id", &settings.flavor_id);
         let zone = notes.or_config("availability-zone", &settings.availability_zone);
-        let method = notes.filled("lb-method");
-        let configured = Setting::new("lb-method in the cloud config", &settings.lb_method);
-        Ok(Self {
+        let ranges = source_ranges(scope);
+        let limit = notes.number("connection-limit", -1..=LARGEST);
+        let monitored = present.map(|present| Some(present.monitor.is_some()));
+        let inward = exposure != Exposure::External || family == Family::V6;
+        Self {
             family,
             second_family: service.families.get(1).copied(),
             exposure,
-            requested: requested(scope, family)?,
-            source_ranges: source_ranges(scope)?,
-            networks: Networks::new(scope, exposure != Exposure::External || family == Family::V6)?,
-            flavor: flavor.map(|flavor| flavor.id()).transpose()?,
+            requested: misread.need(requested(scope, family)),
+            knows_ranges: ranges.is_ok(),
+            source_ranges: misread.need(ranges),
+            networks: misread.need(Networks::new(scope, inward)),
+            flavor: misread.need(flavor.map(|flavor| flavor.id()).transpose()),
             zone: zone.map(|zone| zone.value.to_owned()),
-            method: Method {
-                annotated: method.is_some(),
-                name: method.unwrap_or(configured).one_of(&METHODS)?,
-            },
-            nodes: nodes(scope)?,
-            connection_limit: notes.number("connection-limit", -1..=LARGEST)?.unwrap_or(-1),
-            timeouts: timeouts(notes)?,
+            method: method(scope, present, &mut misread),
+            nodes: misread.need(nodes(scope)),
+            connection_limit: misread
+                .or_keep(limit, present.map(|present| present.listener.connection_limit))
+                .unwrap_or(-1),
+            timeouts: timeouts(notes, present, &mut misread),
             forwarded_for,
-            proxy: proxy(notes, forwarded_for)?,
-            certificate: certificate(scope)?,
-            monitor: notes
-                .flag("enable-health-monitor")?
+            proxy: proxy(notes, forwarded_for, present, &mut misread),
+            certificate: misread.need(certificate(scope)),
+            monitor: misread
+                .or_keep(notes.flag("enable-health-monitor"), monitored)
                 .or(settings.create_monitor.then_some(true)),
-            timing: timing(scope)?,
-            hostname: notes.filled("hostname").map(|name| hostname(&name)).transpose()?,
-        })
+            timing: timing(scope, present, &mut misread),
+            hostname: misread.need(notes.filled("hostname").map(|n| hostname(&n)).transpose()),
+            misread,
+        }
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        self.misread.faults.first().cloned().map_or(Ok(()), Err)
     }
 
     pub fn families(&self) -> impl Iterator<Item = Family> + use<> {
@@ -175,42 +197,83 @@ fn source_ranges(scope: &Scope<'_>) -> Result<BTreeSet<IpNet>, Invalid> {
 }
 
 fn nodes<'a>(scope: &Scope<'a>) -> Result<Vec<&'a Node>, Invalid> {
-    let mut nodes: Vec<_> = scope.cluster.members().collect();
     let selector =
         Annotations(scope.service).or_config("node-selector", &scope.settings.node_selector);
-    let Some(selector) = selector else { return Ok(nodes) };
+    let terms = selector.as_ref().map(selector_terms).transpose()?.unwrap_or_default();
+    let is_chosen = |node: &&Node| {
+        let holds = |(key, value): &(&str, &str)| {
+            node.labels.get(*key).is_some_and(|held| value.is_empty() || held == value)
+        };
+        terms.iter().all(holds)
+    };
+    Ok(scope.cluster.members().filter(is_chosen).collect())
+}
+
+/// Each key with its value, which is empty if any will do.
+pub fn selector_terms<'a>(selector: &Setting<'a>) -> Result<Vec<(&'a str, &'a str)>, Invalid> {
     let plain =
         |text: &str| text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_./".contains(&b));
-    for term in selector.value.split(',').filter(|term| !term.trim().is_empty()) {
+    let parse = |term: &'a str| {
         let (key, value) = term.split_once('=').unwrap_or((term, ""));
         let (key, value) = (key.trim(), value.trim());
         if key.is_empty() || !plain(key) || !plain(value) {
             return Err(selector.invalid("a comma list of labels, each as key=value or key"));
         }
-        nodes.retain(|node| node.labels.get(key).is_some_and(|v| value.is_empty() || v == value));
-    }
-    Ok(nodes)
+        Ok((key, value))
+    };
+    selector.value.split(',').filter(|term| !term.trim().is_empty()).map(parse).collect()
 }
 
-fn timeouts(notes: Annotations<'_>) -> Result<Timeouts, Invalid> {
-    let read = |key, default| Ok(notes.number(key, 0..=LARGEST)?.unwrap_or(default));
-    let default = Timeouts::DEFAULT;
-    Ok(Timeouts {
-        client_data: read("timeout-client-data", default.client_data)?,
-        member_data: read("timeout-member-data", default.member_data)?,
-        member_connect: read("timeout-member-connect", default.member_connect)?,
-        tcp_inspect: read("timeout-tcp-inspect", default.tcp_inspect)?,
-    })
+fn method(scope: &Scope<'_>, present: Option<Present<'_>>, misread: &mut Misread) -> Method {
+    let annotation = Annotations(scope.service).filled("lb-method");
+    let configured = Setting::new("lb-method in the cloud config", &scope.settings.lb_method);
+    let read = annotation.as_ref().unwrap_or(&configured).one_of(&METHODS);
+    let pool = present.and_then(|present| present.pool);
+    let held = pool.and_then(|pool| METHODS.into_iter().find(|name| *name == pool.lb_algorithm));
+    Method { annotated: annotation.is_some() && read.is_ok(), name: misread.or_keep(read, held) }
 }
 
-fn proxy(notes: Annotations<'_>, forwarded_for: bool) -> Result<Option<&'static str>, Invalid> {
-    let Some(setting) = notes.get("proxy-protocol") else { return Ok(None) };
-    match setting.one_of(&["true", "false", "v1", "v2"])? {
-        "false" => Ok(None),
-        _ if forwarded_for => Err(setting.invalid("false while x-forwarded-for is true")),
-        "v2" => Ok(Some("PROXYV2")),
-        _ => Ok(Some("PROXY")),
+fn timeouts(
+    notes: Annotations<'_>,
+    present: Option<Present<'_>>,
+    misread: &mut Misread,
+) -> Timeouts {
+    let mut read = |key, held: fn(&Listener) -> Option<i64>, default| {
+        let held = present.map(|present| held(present.listener));
+        misread.or_keep(notes.number(key, 0..=LONGEST_TIMEOUT), held).unwrap_or(default)
+    };
+    let Timeouts { client_data, member_data, member_connect, tcp_inspect } = Timeouts::DEFAULT;
+    Timeouts {
+        client_data: read("timeout-client-data", |l| l.timeout_client_data, client_data),
+        member_data: read("timeout-member-data", |l| l.timeout_member_data, member_data),
+        member_connect: read(
+            "timeout-member-connect",
+            |l| l.timeout_member_connect,
+            member_connect,
+        ),
+        tcp_inspect: read("timeout-tcp-inspect", |l| l.timeout_tcp_inspect, tcp_inspect),
     }
+}
+
+fn proxy(
+    notes: Annotations<'_>,
+    forwarded_for: bool,
+    present: Option<Present<'_>>,
+    misread: &mut Misread,
+) -> Option<&'static str> {
+    let setting = notes.get("proxy-protocol")?;
+    let read = setting.one_of(&["true", "false", "v1", "v2"]).map(|word| match word {
+        "false" => None,
+        "v2" => Some("PROXYV2"),
+        _ => Some("PROXY"),
+    });
+    let pool = present.and_then(|present| present.pool);
+    let held = pool.map(|pool| ["PROXY", "PROXYV2"].into_iter().find(|p| *p == pool.protocol));
+    let proxy = misread.or_keep(read, held);
+    if proxy.is_some() && forwarded_for {
+        misread.faults.push(setting.invalid("false while x-forwarded-for is true"));
+    }
+    proxy
 }
 
 fn certificate(scope: &Scope<'_>) -> Result<Option<Certificate>, Invalid> {
@@ -228,19 +291,22 @@ fn certificate(scope: &Scope<'_>) -> Result<Option<Certificate>, Invalid> {
     Ok(Some(Certificate { reference: setting.value.to_owned(), in_barbican }))
 }
 
-fn timing(scope: &Scope<'_>) -> Result<Timing, Invalid> {
-    let read = |key: &str, default: u64, range: RangeInclusive<i64>| {
-        let annotated = Annotations(scope.service).number(&format!("health-{key}"), range)?;
-        Ok(annotated.unwrap_or(default.try_into().unwrap_or(LARGEST)))
-    };
+fn timing(scope: &Scope<'_>, present: Option<Present<'_>>, misread: &mut Misread) -> Timing {
+    let mut read =
+        |key: &str, held: fn(&Monitor) -> i64, default: u64, range: RangeInclusive<_>| {
+            let annotated =
+                Annotations(scope.service).number(&format!("health-monitor-{key}"), range);
+            let held = present.map(|present| present.monitor.map(held));
+            misread.or_keep(annotated, held).unwrap_or(default.try_into().unwrap_or(LARGEST))
+        };
     let settings = scope.settings;
-    let down = settings.monitor_max_retries_down.into();
-    Ok(Timing {
-        delay: read("monitor-delay", settings.monitor_delay.as_secs(), 0..=LARGEST)?,
-        timeout: read("monitor-timeout", settings.monitor_timeout.as_secs(), 0..=LARGEST)?,
-        max_retries: read("monitor-max-retries", settings.monitor_max_retries.into(), 1..=10)?,
-        max_retries_down: read("monitor-max-retries-down", down, 1..=10)?,
-    })
+    let (up, down) = (settings.monitor_max_retries, settings.monitor_max_retries_down);
+    Timing {
+        delay: read("delay", |m| m.delay, settings.monitor_delay.as_secs(), 0..=LARGEST),
+        timeout: read("timeout", |m| m.timeout, settings.monitor_timeout.as_secs(), 0..=LARGEST),
+        max_retries: read("max-retries", |m| m.max_retries, up.into(), 1..=10),
+        max_retries_down: read("max-retries-down", |m| m.max_retries_down, down.into(), 1..=10),
+    }
 }
 
 /// The API server refuses any other status.
@@ -261,3 +327,5 @@ const METHODS: [&str; 4] = ["ROUND_ROBIN", "LEAST_CONNECTIONS", "SOURCE_IP", "SO
 
 /// Octavia stores its numbers in 32 bits.
 const LARGEST: i64 = i32::MAX as i64;
+/// Octavia's `MAX_TIMEOUT`: 24 days, in milliseconds.
+const LONGEST_TIMEOUT: i64 = 2_073_600_000;

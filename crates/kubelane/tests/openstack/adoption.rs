@@ -90,6 +90,64 @@ fn security_groups_are_adopted_and_a_rival_stops_our_writes() {
     assert_eq!(s.cloud.logged_writes(), NONE);
 }
 
+#[test]
+fn a_takeover_keeps_the_address_and_edits_by_hand_and_members_follow_past_any_refusal() {
+    let s = Scene::prepare("");
+    let reserved = s.reserve_address();
+    // Upstream passes over all of these.
+    let odd =
+        json!({"keep-floatingip": "True", "timeout-client-data": "10s", "proxy-protocol": ""});
+    let mut spec = ports(&["TCP/80", "TCP/81"]);
+    spec["loadBalancerIP"] = reserved["floating_ip_address"].clone();
+    let web = s.create("web", odd, spec);
+    let built = s.upstream(&web).build(&s.cloud);
+    leave_as_upstream(&web, &built, true);
+    let (first, off) = (&built["listeners"][0]["pool"], json!({"admin_state_up": false}));
+    let cookie = json!({"session_persistence": {"type": "HTTP_COOKIE"}});
+    s.cloud.update("pools", &id(first), cookie.clone());
+    s.cloud.update(&format!("pools/{}/members", id(first)), &id(&first["members"][0]), off.clone());
+    s.cloud.update("loadbalancers", &id(&built), off);
+    s.cloud.settled_tree(&id(&built));
+
+    adopt(&s, &[&web]);
+    let address = floating_address(&built);
+    s.warned(&web, &["release-address", &address]);
+    s.warned(&web, &["disabled by hand"]);
+    s.warned(&web, &["10s", "the present setting stays"]);
+    s.add_node(2);
+    let mut drained = cookie;
+    drained["members"] = json!([{"admin_state_up": false}, {"admin_state_up": true}]);
+    let listeners = json!([{"pool": drained}, {"pool": {"members": [{}, {}]}}]);
+    s.expect(&web, json!({"admin_state_up": false, "listeners": listeners}));
+
+    s.proxy.intercept(|call, forward| match call.body["listener"].get("timeout_member_data") {
+        Some(_) => Some(Reply::fault(400, "not such a timeout")),
+        None => Some(forward(call)),
+    });
+    s.delete_node("node1");
+    let missing = format!("https://keys.test/v1/secrets/{}", rig(V4));
+    let refusals = [
+        (3, json!({"timeout-member-data": "1"}), "not such a timeout"),
+        (4, json!({"default-tls-container-ref": missing}), "the key manager has no"),
+    ];
+    for (n, annotations, words) in refusals {
+        let ranges = json!([format!("192.0.2.0/2{n}")]);
+        web.patch(change(annotations, json!({"loadBalancerSourceRanges": ranges})));
+        s.warned(&web, &[words]);
+        let (_, node) = s.add_node(n);
+        s.delete_node(&format!("node{}", n - 1));
+        let follows = json!({"allowed_cidrs": ranges, "pool": {"members": [{"address": node}]}});
+        s.expect(&web, json!({"listeners": [follows, follows]}));
+    }
+    assert_eq!(web.addresses(), [address.as_str()]);
+
+    let mended = json!({
+        "timeout-member-data": null, "default-tls-container-ref": null,
+        "service.kubelane.io/release-address": address,
+    });
+    s.edit(&web, mended, NO, json!({"floating_ip": {"id": reserved["id"]}}));
+}
+
 /// Gives a Service the finalizer, the status and, unless the release is old, the annotations.
 fn leave_as_upstream(service: &Balanced, balancer: &Value, annotated: bool) {
     let address =

@@ -97,7 +97,7 @@ fn members_are_chosen_by_label_and_put_in_their_subnet() {
 }
 
 #[test]
-fn f4_a_bad_annotation_is_named_and_changes_nothing() {
+fn f4_a_bad_annotation_is_named_creates_nothing_and_keeps_the_present_setting() {
     let s = Scene::start("");
     let cases = [
         (INTERNAL, "True", "false"),
@@ -130,7 +130,9 @@ fn f4_a_bad_annotation_is_named_and_changes_nothing() {
 
     let (web, _) = s.serve("web", json!({INTERNAL: "true"}), NO);
     let edit = json!({INTERNAL: "True", "connection-limit": "5"});
-    s.refuses_edit(&web, edit, ports(&["TCP/81"]), &[INTERNAL]);
+    let still_internal = json!({"floating_ip": null, "listeners": [{"connection_limit": 5}]});
+    s.edit(&web, edit, NO, still_internal);
+    s.warned(&web, &[INTERNAL, "the present setting stays"]);
     s.remove(&web);
     s.expect_empty_cloud();
 }

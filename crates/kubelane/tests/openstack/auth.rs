@@ -110,6 +110,21 @@ fn credentials_are_reloaded_and_a_revoked_token_is_replaced() {
     assert!(!log.contains("s3cret") && !log.contains(&token), "{log}");
 }
 
+#[test]
+fn it_is_not_ready_with_a_wrong_secret_or_region() {
+    let s = Scene::prepare("");
+    let right = s.config(&s.proxy, &s.password(), "");
+    for (from, to, word) in [("password = ", "password = x", "401"), ("RegionOne", "Mars", "Mars")]
+    {
+        s.launch.write("cloud-config", right.replace(from, to));
+        s.run();
+        s.controller().wait_for_log(&[word]);
+        assert_eq!(s.controller().get("/readyz").map(|(status, _)| status), Some(503));
+    }
+    s.configure("");
+    s.controller().wait_until_ready();
+}
+
 fn add_credential(s: &Scene, name: &str) -> String {
     let collection = format!("users/{}/application_credentials", s.cloud.user_id);
     s.cloud.add(&collection, json!({"name": name, "secret": "s3cret"}))

@@ -43,7 +43,7 @@ fn f3_an_unknown_version_is_asked_for_again_and_never_guessed() {
 #[test]
 fn f3_f10_ovn_is_asked_only_for_what_it_can_do() {
     let s = Scene::prepare(&format!("{OVN}\ncreate-monitor = true"));
-    s.proxy.pretend(Dialect::Ovn);
+    s.use_ovn();
     s.run();
     let guarded = json!({"loadBalancerSourceRanges": ["192.0.2.0/24"]});
     s.remove(&s.refuses(&["ource", "manage-security-groups"], || s.create("guarded", NO, guarded)));
@@ -57,4 +57,38 @@ fn f3_f10_ovn_is_asked_only_for_what_it_can_do() {
     );
     assert!(s.proxy.calls().iter().all(|(_, status)| *status != 501));
     s.expect_no_work(1);
+}
+
+#[test]
+fn the_real_ovn_provider_is_programmed_with_the_nodes_and_takes_a_change_of_affinity() {
+    if !Rig::shared().has_ovn() {
+        return say_skipped("the rig has the ovn provider only under --full");
+    }
+    let s = Scene::prepare(&format!("{OVN}\nsubnet-id = \"\""));
+    // The VIP is on another network than the nodes, so ovn refuses a member with no subnet.
+    let (network, _) = s.add_network("10.8.0.0/24");
+    Rig::shared().nbctl(&["ls-add", &format!("neutron-{network}")]);
+    s.delete_node("node1");
+    let first = s.add_server(2, V4);
+    s.run();
+    let (web, balancer) = s.serve("web", json!({"network-id": network, INTERNAL: "true"}), NO);
+    let name = format!("name={}", id(&balancer));
+    let programmed = || Rig::shared().nbctl(&["--columns=vips", "find", "Load_Balancer", &name]);
+
+    let second = s.add_server(3, V4);
+    s.expect(&web, pool(json!({"members": [{}, {}]})));
+    for affinity in ["ClientIP", "None"] {
+        let sound = pool(json!({"provisioning_status": "ACTIVE"}));
+        s.edit(&web, NO, json!({"sessionAffinity": affinity}), sound);
+    }
+    let vips = programmed();
+    assert!(vips.contains(&format!("{}:80", web.addresses()[0])), "{vips}");
+    for port in [&first, &second] {
+        let member =
+            format!("{}:{}", text(&port["fixed_ips"][0]["ip_address"]), web.node_ports()[0]);
+        assert!(vips.contains(&member), "{member} is not in {vips}");
+    }
+    s.remove(&web);
+    assert_eq!(programmed(), "");
+    assert_eq!((s.passes("failed"), s.cloud.own("ports").len()), (0, 2));
 }

@@ -8,10 +8,10 @@ use crate::scene::*;
 fn a_dry_run_writes_nothing_and_lists_what_the_real_run_does() {
     let s = Scene::prepare("");
     let web = s.create("web", NO, NO);
-    rehearse(&s, &web, &["POST floatingips", "POST loadbalancers"]);
+    rehearse(&s, &web, &BUILD);
     s.add_node(2);
     web.patch(change(json!({"connection-limit": "9", "enable-health-monitor": "true"}), NO));
-    rehearse(&s, &web, &["POST healthmonitors", "PUT listeners", "PUT pools/members"]);
+    rehearse(&s, &web, &["PUT pools/members", "POST healthmonitors", "PUT listeners"]);
     web.patch(change(NO, json!({"type": "ClusterIP"})));
     rehearse(&s, &web, &["DELETE floatingips", "DELETE loadbalancers"]);
 }
@@ -53,10 +53,9 @@ fn rehearse(s: &Scene, service: &Balanced, writes: &[&str]) {
     s.controller().settle();
     let log = s.controller().log();
     s.kill();
-    let mut made = s.proxy.writes();
+    let made = s.proxy.writes();
     let listed: Vec<_> = changes.iter().map(write_for).collect();
     assert_eq!(made, listed);
-    made.sort();
     assert_eq!(made, writes);
     assert!(changes.iter().all(|change| log.contains(&text(&change["name"]))), "{changes:#?}{log}");
     assert_eq!(plan(s), (0, vec![]));

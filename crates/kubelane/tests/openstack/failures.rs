@@ -1,6 +1,9 @@
 //! A cloud that fails, refuses, throttles or loses replies.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use crate::scene::*;
 
@@ -18,7 +21,25 @@ fn f14_a_failed_balancer_is_rebuilt_only_if_it_never_had_an_address() {
     assert_eq!(failed["provisioning_status"], "ERROR");
 
     s.cloud.fail("");
+    // Upstream would have noted its id, and that must be gone before the balancer is.
+    web.annotate(&key("load-balancer-id"), Some(&id(&failed)));
+    s.proxy.forget_calls();
+    let gate = Arc::new(Mutex::new(()));
+    let (closed, shared) = (gate.lock().unwrap(), gate.clone());
+    s.proxy.intercept(move |call, forward| {
+        drop((call.kind() == "GET listeners").then(|| shared.lock()));
+        Some(forward(call))
+    });
     s.run();
+    s.until(&web, "a pass", || {
+        s.proxy.calls().iter().any(|(c, _)| c.kind() == "GET loadbalancers")
+    });
+    s.controller().link.cut();
+    drop(closed);
+    s.until(&web, "the pass to end", || s.passes("failed") > 0);
+    assert_eq!(s.proxy.writes(), NONE);
+    s.run();
+    s.until(&web, "another balancer", || s.passes("ready") > 0);
     let rebuilt = s.expect(&web, json!({"provisioning_status": "ACTIVE"}));
     assert_ne!(rebuilt["id"], failed["id"]);
 
@@ -44,28 +65,6 @@ fn f14_a_create_that_would_be_refused_leaks_no_port() {
         s.remove(&bad);
         s.expect_empty_cloud();
     }
-}
-
-#[test]
-fn f14_a_refusal_that_nobody_foresaw_is_not_repeated_until_the_service_changes() {
-    let s = Scene::prepare("");
-    // Octavia refuses headers on a TCP listener.
-    s.proxy.intercept(|call, forward| {
-        let mut call = call.clone();
-        if let Some(listener) = call.body.pointer_mut("/loadbalancer/listeners/0") {
-            listener["insert_headers"] = json!({"X-Forwarded-For": "true"});
-        }
-        Some(forward(&call))
-    });
-    let web = s.create("web", NO, NO);
-    s.run_with(&["--resync-period=1s"]);
-    s.warned(&web, &["400", "insert-headers"]);
-    s.proxy.heal();
-    s.await_passes(&web, "failed", 2);
-    assert_eq!(s.proxy.writes(), ["POST loadbalancers"]);
-    remove_leftover_port(&s, &web);
-    s.expect_empty_cloud();
-    s.edit(&web, json!({"connection-limit": "14"}), NO, listener(json!({"connection_limit": 14})));
 }
 
 #[test]
@@ -99,24 +98,43 @@ fn a_failed_child_is_mended_and_a_pending_balancer_is_deleted_when_it_can_be() {
 }
 
 #[test]
-fn full_quotas_are_reported_and_tried_again_without_another_leak() {
+fn full_quotas_are_reported_leak_nothing_and_spare_a_service_that_wants_no_monitor() {
     let s = Scene::start("");
     let admin = Project::admin();
     let addresses = |count: i32| admin.update("quotas", &s.cloud.id, json!({"floatingip": count}));
-    let members = |count: i32| admin.update("lbaas/quotas", &s.cloud.id, json!({"member": count}));
+    let octavia = |quota: Value| admin.update("lbaas/quotas", &s.cloud.id, quota);
+    octavia(json!({"listener": 0, "health_monitor": 0}));
+    let refused = s.create("refused", NO, NO);
+    s.warned(&refused, &["403", "uota", "listener"]);
+    s.remove(&refused);
+    s.expect_empty_cloud();
+
     addresses(0);
-    members(0);
-    let web = s.create("web", NO, NO);
-    s.warned(&web, &["403", "uota"]);
-    remove_leftover_port(&s, &web);
-    s.await_passes(&web, "failed", 2);
-    members(1);
+    octavia(json!({"listener": 1}));
+    let web = s.create("web", NO, json!({"externalTrafficPolicy": "Local"}));
     s.warned(&web, &["409", "uota"]);
     assert_eq!(web.addresses(), NONE);
     addresses(1);
-    s.expect(&web, json!({"floating_ip": {}}));
+    s.expect(&web, json!({"floating_ip": {}, "listeners": [{"pool": {"monitor": null}}]}));
+    web.wait_for_event("LoadBalancerNoHealthMonitor", &["uota"]);
     s.remove(&web);
     s.expect_empty_cloud();
+}
+
+#[test]
+fn a_balancer_that_stays_pending_is_reported() {
+    if !is_full() {
+        return say_skipped("it takes six minutes, so it needs --full");
+    }
+    let s = Scene::start("");
+    let (web, balancer) = s.serve("web", NO, NO);
+    s.cloud.hold(".");
+    s.add_node(2);
+    (0..3).for_each(|_| s.await_passes(&web, "waiting", 1));
+    s.await_passes(&web, "failed", 1);
+    web.wait_for_event("UpdateLoadBalancerFailed", &[&id(&balancer), "PENDING"]);
+    s.cloud.hold("");
+    s.expect(&web, pool(json!({"members": [{}, {}]})));
 }
 
 #[test]
@@ -167,14 +185,4 @@ fn a_failed_read_deletes_nothing_and_releases_no_finalizer() {
     s.proxy.heal();
     s.until(&web, "the Service to go", || !web.exists());
     s.expect_empty_cloud();
-}
-
-/// Does what the Warning asks after a refused create.
-fn remove_leftover_port(s: &Scene, service: &Balanced) {
-    let warning = service.wait_for_event("LoadBalancerLeftover", &[]).message;
-    // The next try may have made a port of its own by now.
-    let mut ports = s.cloud.own("ports");
-    ports.retain(|port| warning.contains(&text(&port["name"])));
-    let [port] = &ports[..] else { panic!("this names no port, or several: {warning}") };
-    s.cloud.remove("ports", &id(port));
 }

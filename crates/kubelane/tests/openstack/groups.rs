@@ -88,7 +88,7 @@ fn f8_the_group_and_the_address_go_even_if_the_balancer_went_first() {
 #[test]
 fn f9_under_ovn_the_group_holds_the_source_ranges_whatever_the_trigger() {
     let s = Scene::prepare(&format!("{MANAGED}\n{OVN}"));
-    s.proxy.pretend(Dialect::Ovn);
+    s.use_ovn();
     let unguarded = json!({"security_groups": [], "port_security_enabled": false});
     let port = id(&s.add_server(2, V4));
     Project::admin().update("ports", &port, unguarded);

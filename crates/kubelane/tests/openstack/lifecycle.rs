@@ -49,7 +49,7 @@ fn a_plain_service_gets_upstreams_shape_and_leaves_nothing() {
     let ensures = r#"cloudprovider_openstack_reconcile_total{operation="loadbalancer_ensure"}"#;
     assert!(s.controller().metric(ensures) >= 1.0);
     s.expect_no_work(1);
-    assert_eq!(s.cloud.logged_writes().len(), 2, "the servers log the balancer and the address");
+    assert_eq!(s.cloud.logged_writes().len(), BUILD.len(), "the servers log each write");
 
     web.patch(change(NO, json!({"type": "ClusterIP"})));
     s.until(&web, "the clean-up", || web.finalizers().is_empty() && web.ingress().is_empty());
@@ -67,11 +67,11 @@ fn a_create_and_an_idle_pass_cost_few_calls() {
         kinds
     };
     let (web, _) = s.serve("web", NO, NO);
-    assert_eq!(s.proxy.writes(), ["POST loadbalancers", "POST floatingips"]);
+    assert_eq!(s.proxy.writes(), BUILD);
     let create = calls("a create");
     let asked = create.iter().position(|kind| kind == "POST loadbalancers").unwrap();
     let polls = create[asked..].iter().filter(|kind| *kind == "GET loadbalancers").count();
-    assert_eq!(create.len() - polls, 7, "the version and the subnet among them");
+    assert_eq!(create.len() - polls, 10, "the version and the subnet among them");
     assert_eq!(s.passes("ready"), 1, "its own annotations and status start no pass");
 
     s.proxy.forget_calls();
@@ -81,13 +81,13 @@ fn a_create_and_an_idle_pass_cost_few_calls() {
 }
 
 #[test]
-fn twenty_slow_services_and_a_stuck_one_wait_for_no_other() {
+fn many_slow_services_and_a_stuck_one_wait_for_no_other() {
     let s = Scene::start("");
-    s.cloud.delay(10);
     // Until all are asked for, none can finish: a controller that takes turns would stop here.
     s.cloud.hold(".");
+    let count = if is_full() { 20 } else { 8 };
     let (stuck, start) = (s.create("stuck", NO, NO), Instant::now());
-    let services: Vec<_> = (0..20).map(|n| s.create(&format!("web{n}"), NO, NO)).collect();
+    let services: Vec<_> = (0..count).map(|n| s.create(&format!("web{n}"), NO, NO)).collect();
     let created = || {
         let calls = s.proxy.calls();
         calls
@@ -95,8 +95,8 @@ fn twenty_slow_services_and_a_stuck_one_wait_for_no_other() {
             .filter(|(call, code)| call.kind() == "POST loadbalancers" && *code == 201)
             .count()
     };
-    for count in 1..=21 {
-        s.until(&stuck, "another balancer to be asked for", || created() >= count);
+    for asked in 1..=count + 1 {
+        s.until(&stuck, "another balancer to be asked for", || created() >= asked);
     }
     let asked = start.elapsed();
     s.cloud.hold("_stuck$");
@@ -104,16 +104,16 @@ fn twenty_slow_services_and_a_stuck_one_wait_for_no_other() {
         s.until(service, "an address", || !service.ingress().is_empty());
     }
     println!(
-        "20 addresses in {:.1?}; Octavia had taken the last create after {asked:.1?}",
+        "{count} addresses in {:.1?}; Octavia had taken the last create after {asked:.1?}",
         start.elapsed()
     );
     let addresses = services.iter().flat_map(Balanced::addresses);
-    assert_eq!(addresses.collect::<std::collections::BTreeSet<_>>().len(), 20);
+    assert_eq!(addresses.collect::<std::collections::BTreeSet<_>>().len(), count);
     assert_eq!(stuck.addresses(), NONE);
 
     s.cloud.hold("");
     s.until(&stuck, "an address", || !stuck.ingress().is_empty());
-    assert_eq!(created(), 21);
+    assert_eq!(created(), count + 1);
 }
 
 #[test]

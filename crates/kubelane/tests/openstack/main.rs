@@ -12,6 +12,7 @@ mod openstack {
     mod adoption;
     mod annotations;
     mod auth;
+    mod cost;
     mod crashes;
     mod dialects;
     mod dry_run;

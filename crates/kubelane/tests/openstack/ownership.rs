@@ -28,6 +28,27 @@ fn f1_a_namesake_from_another_cluster_is_never_touched() {
     assert_eq!(s.cloud.snapshot(), before);
 }
 
+/// Installers give every cluster the same names and addresses.
+#[test]
+fn a_lookalike_in_another_project_or_network_is_never_touched() {
+    let s = Scene::prepare("");
+    let [far, near] = ["far", "near"].map(|name| s.create(name, NO, NO));
+    let neighbour = Project::create();
+    let first = s.upstream(&far).build(&neighbour);
+    let (_, subnet) = s.add_network("10.6.0.0/16");
+    let second = s.upstream(&near).with(|u| (u.subnet, u.floating) = (subnet, false));
+    let second = second.build(&s.cloud);
+    let before = (s.cloud.snapshot(), neighbour.snapshot());
+
+    s.cloud.make_admin();
+    s.run();
+    for (service, theirs) in [(&far, first), (&near, second)] {
+        assert_ne!(s.expect(service, json!({}))["id"], theirs["id"]);
+        s.remove(service);
+    }
+    assert_eq!((s.cloud.snapshot(), neighbour.snapshot()), before);
+}
+
 #[test]
 fn f2_sharing_another_clusters_balancer_renames_nothing() {
     let s = Scene::prepare("");

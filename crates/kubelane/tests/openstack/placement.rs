@@ -57,9 +57,7 @@ fn without_a_subnet_the_vip_goes_by_port_network_or_the_first_node() {
     let s = Scene::prepare("subnet-id = \"\"\nfloating-network-id = \"\"");
     s.delete_node("node1");
     s.add_server(2, OTHER);
-    let network = s.cloud.add("networks", json!({"name": "own"}));
-    let subnet = json!({"network_id": network, "cidr": "10.8.0.0/24", "ip_version": 4});
-    let subnet = s.cloud.add("subnets", subnet);
+    let (network, subnet) = s.add_network("10.8.0.0/24");
     let port = s.cloud.add("ports", json!({"network_id": network}));
     s.run();
 
@@ -70,6 +68,8 @@ fn without_a_subnet_the_vip_goes_by_port_network_or_the_first_node() {
 
     let (_, balancer) = s.serve("by-network", json!({"network-id": network, INTERNAL: "true"}), NO);
     assert_eq!(balancer["vip_subnet_id"], subnet);
+    // Without their subnet, the balancer would have no way to the nodes' network.
+    assert_like(&balancer, pool(json!({"members": [{"subnet_id": rig(OTHER)}]})));
 
     let annotations = json!({"port-id": port, "subnet-id": rig(V4), INTERNAL: "true"});
     let (by_port, balancer) = s.serve("by-port", annotations, NO);
@@ -96,4 +96,27 @@ fn dual_stack_gets_both_addresses_and_ipv6_no_floating_ip() {
     assert_like(&balancer, json!({"floating_ip": null, "listeners": [served]}));
     assert_eq!(six.addresses(), [text(&balancer["vip_address"])]);
     s.expect_no_work(2);
+}
+
+#[test]
+fn a_dual_stack_balancer_on_a_slaac_subnet_is_built_again_at_its_first_address() {
+    let s = Scene::start("lb-provider = \"\"");
+    let (network, subnet) = s.add_network("10.8.0.0/24");
+    let slaac = json!({
+        "network_id": network, "cidr": "fd00:8::/64", "ip_version": 6,
+        "ipv6_address_mode": "slaac", "ipv6_ra_mode": "slaac",
+    });
+    s.cloud.add("subnets", slaac);
+    let spec = json!({"ipFamilyPolicy": "RequireDualStack", "ipFamilies": ["IPv4", "IPv6"]});
+    let (web, first) = s.serve("web", json!({"subnet-id": subnet, INTERNAL: "true"}), spec);
+    let named = |(call, _): &(Call, _)| call.body.pointer("/loadbalancer/provider").is_some();
+    assert!(!s.proxy.calls().iter().any(named), "an empty provider is left to the cloud");
+
+    let before = web.addresses();
+    s.cloud.remove("loadbalancers", &id(&first));
+    s.cloud.snapshot();
+    let second = s.edit(&web, json!({"example.com/poke": "1"}), NO, json!({}));
+    s.warned(&web, &[&before[1], "gives way"]);
+    let new = text(&second["additional_vips"][0]["ip_address"]);
+    assert_eq!(web.addresses(), [before[0].clone(), new]);
 }

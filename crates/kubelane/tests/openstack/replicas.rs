@@ -23,7 +23,7 @@ fn only_the_leader_writes_and_another_takes_over_when_it_is_killed_or_cut_off() 
     s.until(&web, "a leader", || s.holder("kubelane-openstack").is_some());
     let (second, second_calls) = replica("second");
     s.expect(&web, json!({}));
-    assert_eq!(first_calls.writes(), ["POST loadbalancers", "POST floatingips"]);
+    assert_eq!(first_calls.writes(), BUILD);
     assert_eq!(second_calls.writes(), NONE);
 
     first.kill();

@@ -12,6 +12,7 @@ pub use kubelane_testbed::{
     controller::{Balanced, ControlPlane, Controller, Launch},
     is_full, json,
     openstack::*,
+    say_skipped,
 };
 
 pub use crate::patterns::*;
@@ -110,6 +111,20 @@ impl Scene {
         let address = text(&port["fixed_ips"][0]["ip_address"]);
         self.node(&format!("node{n}"), &[&address], &format!("openstack://RegionOne/{server}"));
         port
+    }
+
+    /// A network of the project's own, with no router. Returns its id and that of its subnet.
+    pub fn add_network(&self, cidr: &str) -> (String, String) {
+        let network = self.cloud.add("networks", json!({"name": "own"}));
+        let subnet = json!({"network_id": network, "cidr": cidr, "ip_version": 4});
+        (network, self.cloud.add("subnets", subnet))
+    }
+
+    /// The real ovn provider if the rig has it, and else an imitation.
+    pub fn use_ovn(&self) {
+        if !Rig::shared().has_ovn() {
+            self.proxy.pretend(Dialect::Ovn);
+        }
     }
 
     /// A floating IP that the user made.
@@ -290,6 +305,9 @@ pub const PROGRAM: &str = env!("CARGO_BIN_EXE_kubelane");
 /// No annotations, or no change to the spec.
 pub const NO: Value = Value::Null;
 pub const NONE: [&str; 0] = [];
+/// The writes that give a Service with one port its balancer and its address.
+pub const BUILD: [&str; 5] =
+    ["POST loadbalancers", "POST pools", "PUT pools/members", "POST listeners", "POST floatingips"];
 pub const INTERNAL: &str = "service.beta.kubernetes.io/openstack-internal-load-balancer";
 pub const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 pub const V4: &str = "SUBNET_V4_ID";

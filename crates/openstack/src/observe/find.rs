@@ -1,9 +1,12 @@
 //! Finds a Service's balancers, and reads what hangs from them.
 
+use std::net::IpAddr;
+
 use kubelane_rest::ErrorKind;
 
+use super::proof;
 use crate::{
-    cloud::{Cloud, get, list},
+    cloud::{Cloud, get, list, list_own},
     failure::{Attempt, Failure, refuse},
     features::{Feature, Features},
     resources::{Balancer, FloatingIp, Link, Listener, Member, Monitor, Pool, State, Tree},
@@ -94,7 +97,7 @@ pub async fn by_id(cloud: &impl Cloud, id: &str) -> Result<Option<Balancer>, Fai
 
 /// Octavia's filters ignore case, so callers compare again.
 pub async fn search(cloud: &impl Cloud, key: &str, value: &str) -> Result<Vec<Balancer>, Failure> {
-    let found = list(cloud, Resource::LoadBalancer, &[(key, value)]).await;
+    let found = list_own(cloud, Resource::LoadBalancer, &[(key, value)]).await;
     let mut found: Vec<Balancer> = found.attempt("look for the load balancer")?;
     found.retain(|balancer| balancer.provisioning_status != State::Deleted);
     Ok(found)
@@ -119,22 +122,26 @@ pub async fn tree(
     pools.sort_by(|a, b| (&a.name, &a.id).cmp(&(&b.name, &b.id)));
     let floating = floating_on(cloud, &balancer).await?;
 
-    let mut tree = Tree { balancer, listeners, pools, floating };
+    let project = cloud.project().await.attempt("log in")?;
+    let elsewhere =
+        !balancer.project_id.is_empty() && project.is_some_and(|id| id != balancer.project_id);
+
+    let mut tree = Tree { balancer, listeners, pools, floating, elsewhere, reaches_nodes: false };
     let own: Vec<_> = scope.pools(&tree).into_iter().map(|pool| pool.id.clone()).collect();
     for pool in &mut tree.pools {
         if own.contains(&pool.id) {
             fill(cloud, pool).await?;
         }
     }
+    if scope.made_here(&tree.balancer) != Some(true) && !scope.status_vouches_for(&tree) {
+        tree.reaches_nodes = !elsewhere && proof::reaches_nodes(cloud, scope, &tree).await?;
+    }
     Ok(tree)
 }
 
-pub async fn floating(
-    cloud: &impl Cloud,
-    key: &str,
-    value: &str,
-) -> Result<Option<FloatingIp>, Failure> {
-    let found = list(cloud, Resource::FloatingIp, &[(key, value)]).await;
+pub async fn floating(cloud: &impl Cloud, address: IpAddr) -> Result<Option<FloatingIp>, Failure> {
+    let address = address.to_string();
+    let found = list_own(cloud, Resource::FloatingIp, &[("floating_ip_address", &address)]).await;
     Ok(found.attempt("look for the floating IP")?.into_iter().next())
 }
 
@@ -146,7 +153,8 @@ async fn floating_on(
     if balancer.vip_port_id.is_empty() || balancer.vips().all(|(address, _)| address.is_ipv6()) {
         return Ok(None);
     }
-    floating(cloud, "port_id", &balancer.vip_port_id).await
+    let found = list(cloud, Resource::FloatingIp, &[("port_id", &balancer.vip_port_id)]).await;
+    Ok(found.attempt("look for the floating IP")?.into_iter().next())
 }
 
 async fn fill(cloud: &impl Cloud, pool: &mut Pool) -> Result<(), Failure> {

@@ -1,10 +1,11 @@
 //! Looks up security groups, the nodes' ports and networks.
 
+use kubelane_controller::Node;
 use kubelane_model::Family;
 use kubelane_rest::ErrorKind;
 
 use crate::{
-    cloud::{Cloud, get, list},
+    cloud::{Cloud, get, list, list_own},
     failure::{Attempt, Failure},
     names,
     observed::Groups,
@@ -23,7 +24,7 @@ pub async fn groups(
 ) -> Result<Groups, Failure> {
     let name = names::group(scope.service);
     let mut groups: Vec<Group> =
-        match list(cloud, Resource::SecurityGroup, &[("name", &name)]).await {
+        match list_own(cloud, Resource::SecurityGroup, &[("name", &name)]).await {
             // Some clouds have no security groups at all.
             Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
             found => found.attempt("look for the security group")?,
@@ -39,13 +40,13 @@ pub async fn groups(
     Ok(Groups { groups, ports })
 }
 
-/// The ports of the first `nodes` nodes that name a server.
-pub async fn node_ports(
+/// The ports of the first `count` nodes that name a server.
+pub async fn ports_of_servers(
     cloud: &impl Cloud,
-    wanted: &Wanted<'_>,
-    nodes: usize,
+    nodes: &[&Node],
+    count: usize,
 ) -> Result<Vec<Port>, Failure> {
-    let servers = wanted.nodes.iter().filter_map(|node| server_id(node)).take(nodes);
+    let servers = nodes.iter().filter_map(|node| server_id(node)).take(count);
     let filters: Vec<_> = servers.map(|server| ("device_id", server)).collect();
     let mut ports = Vec::new();
     for filters in filters.chunks(SERVERS_PER_CALL) {
@@ -61,25 +62,26 @@ pub async fn node_subnet(
     tree: Option<&Tree>,
     known: &[Port],
 ) -> Result<Option<String>, Failure> {
-    let named = tree.is_some() && wanted.networks.member_subnet.is_some();
-    if !wanted.networks.is_unplaced() || named {
+    let places_vip = tree.is_none() && wanted.networks.is_unplaced();
+    if wanted.networks.member_subnet.is_some() && !places_vip {
         return Ok(None);
     }
-    let in_use = tree.iter().flat_map(|tree| scope.pools(tree)).flat_map(|p| &p.members).find_map(
-        |member| {
-            member
-                .subnet_id
-                .clone()
-                .filter(|_| member.address.is_some_and(|a| wanted.family.holds(a)))
-        },
-    );
+    let in_use = tree.and_then(|tree| subnet_in_use(scope, wanted, tree));
     if in_use.is_some() {
         return Ok(in_use);
     }
-    let read = if known.is_empty() { node_ports(cloud, wanted, 3).await? } else { Vec::new() };
+    let count = if known.is_empty() { 3 } else { 0 };
+    let read = ports_of_servers(cloud, &wanted.nodes, count).await?;
     let mut addresses = wanted.nodes.iter().filter_map(|node| node_address(node, wanted.family));
     let subnet_of = |address| known.iter().chain(&read).find_map(|port| port.subnet_of(address));
     Ok(addresses.find_map(subnet_of).map(str::to_owned))
+}
+
+/// The subnet of the members that the Service has.
+pub fn subnet_in_use(scope: &Scope<'_>, wanted: &Wanted<'_>, tree: &Tree) -> Option<String> {
+    let members = scope.pools(tree).into_iter().flat_map(|pool| &pool.members);
+    let mut members = members.filter(|m| m.address.is_some_and(|a| wanted.family.holds(a)));
+    members.find_map(|member| member.subnet_id.clone())
 }
 
 pub async fn subnets_of(cloud: &impl Cloud, network: &str) -> Result<Vec<Subnet>, Failure> {

@@ -76,7 +76,16 @@ impl<'a> Planner<'a> {
             }
             Exposure::External => match requested {
                 Some(address) if held == Some(address) => Shift::Stay,
-                Some(address) => self.obtain(plan, address)?,
+                Some(address) => match self.inherited_address().filter(|old| *old != address) {
+                    Some(old) => {
+                        let message = format!(
+                            "spec.loadBalancerIP is {address}, but the adopted address {old} stays. To move, annotate the Service with {RELEASE}={old}; to stay, correct the field"
+                        );
+                        plan.warn(reason::SETTING_IGNORED, message);
+                        self.keep_promise(plan, held)?
+                    }
+                    None => self.obtain(plan, address)?,
+                },
                 None => self.keep_promise(plan, held)?,
             },
         };
@@ -136,10 +145,19 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// The published floating IP, if it is free and still wanted.
+    /// The published floating IP, if it is free.
     fn detached(&self) -> Option<&'a FloatingIp> {
-        let floating = self.observed.loose.published.as_ref().filter(|f| f.port_id.is_none())?;
-        self.scope.promised().contains(&floating.floating_ip_address?).then_some(floating)
+        self.observed.loose.published.as_ref().filter(|floating| floating.port_id.is_none())
+    }
+
+    /// The floating address of a balancer that we adopted, unless the Service has released it.
+    ///
+    /// cloud-provider-openstack ignores a change of `loadBalancerIP`, so on its balancers the
+    /// field may have been wrong for years, and is no request to move.
+    fn inherited_address(&self) -> Option<IpAddr> {
+        self.tree.filter(|tree| self.scope.made_here(&tree.balancer) != Some(true))?;
+        let address = self.attached().or(self.detached())?.floating_ip_address?;
+        (!self.scope.releases(address)).then_some(address)
     }
 
     fn displaces(&self, new: &FloatingIp) -> bool {

@@ -1,11 +1,11 @@
 //! The balancer itself: creating, tagging and renaming it.
 
-use kubelane_model::{Family, Protocol};
-use serde_json::{Value, json};
+use kubelane_controller::Harm;
+use kubelane_model::Family;
+use serde_json::json;
 
 use super::{BALANCER, FLOATING_IP, Plan, edits::Edits, ensure::Planner, reason, remove};
 use crate::{
-    failure::{Failure, refuse},
     features::Feature,
     names::{self, CLUSTER_ID_PREFIX},
     resources::{Balancer, FloatingIp, State},
@@ -47,8 +47,7 @@ impl Planner<'_> {
         }
     }
 
-    /// Also tells whether the plan now holds the balancer's listeners and all below them.
-    pub fn balancer(&self, plan: &mut Plan) -> Result<(Handle, bool), Failure> {
+    pub fn balancer(&self, plan: &mut Plan) -> Handle {
         let Some(tree) = self.tree else { return self.create(plan) };
         let balancer = &tree.balancer;
         let known = |(address, _)| (Family::of(address), Ref::Known(format!("{address}")));
@@ -57,14 +56,13 @@ impl Planner<'_> {
             vip_port: (&balancer.vip_port_id).into(),
             vips: balancer.vips().map(known).collect(),
         };
-        let enabled = balancer.admin_state_up.filter(|_| self.is_owner());
-        let mut edits = Edits::reviving(State::Active, enabled);
+        let mut edits = Edits::default();
         // A sharer's tag goes on first, so that the owner's deletion spares the balancer.
         if self.tags_are_due() && !self.scope.has_own_tag(&balancer.tags) {
             edits.compare("tags", &balancer.tags, self.with_own_tag(&balancer.tags));
         }
         update(plan, edits, balancer);
-        Ok((handle, false))
+        handle
     }
 
     /// Releases older than tags made the legacy names, and their balancers are left as they are.
@@ -109,12 +107,17 @@ impl Planner<'_> {
         update(plan, edits, balancer);
     }
 
-    fn create(&self, plan: &mut Plan) -> Result<(Handle, bool), Failure> {
+    /// The balancer is created bare, and filled by later steps. Octavia makes the VIP's port
+    /// before it looks at children that come in the same request, and if it refuses one it keeps
+    /// the port, which bears no mark by which we could ever tell it from someone else's.
+    fn create(&self, plan: &mut Plan) -> Handle {
         let (scope, wanted) = (self.scope, self.wanted);
         let mut body = self.site.request.clone();
         body["name"] = json!(scope.name);
         body["description"] = json!(self.description());
-        body["provider"] = json!(scope.settings.lb_provider);
+        if !scope.settings.lb_provider.is_empty() {
+            body["provider"] = json!(scope.settings.lb_provider);
+        }
         if self.features.has(Feature::Tags) {
             body["tags"] = [scope.name.clone()].into_iter().chain(self.cluster_tag()).collect();
         }
@@ -127,49 +130,23 @@ impl Planner<'_> {
                 body[field] = json!(value);
             }
         }
-        let mut tree = body.clone();
-        tree["listeners"] = self.whole_listeners(plan);
-        let refused = scope.recollection.refused.as_ref().and_then(|r| r.request.as_ref());
-        if let Some((_, why)) = refused.filter(|(refused, _)| *refused == tree) {
-            refuse!("{why}; not asking again until the Service or the config changes");
-        }
         if !scope.service.ingress.is_empty() {
             plan.warn(reason::REPAIR, "the load balancer is gone; building it again".into());
         }
-
-        let whole = self.is_safe_in_one_call();
-        let ports: Vec<_> = scope
-            .service
-            .ports
-            .iter()
-            .map(|port| format!("{}/{}", port.port, port.protocol))
-            .collect();
-        let (body, detail): (Value, _) = match whole {
-            true => (tree.clone(), format!("with listeners on {}", ports.join(", "))),
-            false => (body, String::new()),
-        };
-        plan.creation = Some(tree);
+        if let Some(address) = self.site.forfeits {
+            let message = format!(
+                "{address} gives way to a new address, since its subnet derives them from the port"
+            );
+            plan.warn(reason::REPAIR, message);
+        }
+        let harm = self.site.forfeits.map(|_| Harm::ChangesAddress);
         let step = plan.steps.len();
         let write = Write::Create(Resource::LoadBalancer, Body::new(body));
-        let id = plan.push(BALANCER, &scope.name, write).detail(detail).on(&Ref::id_of(step)).id();
+        let id = plan.push(BALANCER, &scope.name, write).harm(harm).on(&Ref::id_of(step)).id();
         let pointers = ["/vip_address", "/additional_vips/0/ip_address"];
         let vips =
             self.site.vips.iter().zip(pointers).map(|(v, at)| (v.family, Ref::Made(step, at)));
-        Ok((Handle { id, vip_port: Ref::Made(step, "/vip_port_id"), vips: vips.collect() }, whole))
-    }
-
-    /// Octavia leaks the VIP port when it refuses a child in the balancer's own POST. So where
-    /// we cannot foresee its verdict, or the leak would hold a chosen address, children go apart.
-    fn is_safe_in_one_call(&self) -> bool {
-        let (scope, wanted) = (self.scope, self.wanted);
-        let has_udp = scope.service.ports.iter().any(|port| port.protocol != Protocol::Tcp);
-        let chosen = self.site.vips.iter().any(|vip| vip.address.is_some());
-        let risky = wanted.certificate.is_some()
-            || (has_udp && wanted.timing.delay < SHORTEST_UDP_DELAY)
-            || (chosen && wanted.networks.vip_port.is_none());
-        !(risky
-            || scope.recollection.refused.is_some()
-            || scope.settings.provider_requires_serial_api_calls)
+        Handle { id, vip_port: Ref::Made(step, "/vip_port_id"), vips: vips.collect() }
     }
 
     fn cluster_tag(&self) -> Option<String> {
@@ -196,6 +173,3 @@ pub fn update(plan: &mut Plan, edits: Edits, balancer: &Balancer) {
         step.on(&(&balancer.id).into());
     }
 }
-
-/// In seconds: Octavia's default for `udp_connect_min_interval_health_monitor`.
-const SHORTEST_UDP_DELAY: i64 = 3;

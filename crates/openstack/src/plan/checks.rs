@@ -3,7 +3,7 @@
 use kubelane_model::{Family, Protocol};
 use kubelane_rest::printable;
 
-use super::{Plan, ensure::Planner, reason};
+use super::{Plan, edits::warn_of_disabled, ensure::Planner, reason};
 use crate::{
     failure::{Failure, refuse},
     features::Feature,
@@ -25,6 +25,7 @@ impl Planner<'_> {
             Some(tree) => {
                 self.check_balancer(tree)?;
                 self.warn_of_fixed_settings(plan, &tree.balancer);
+                warn_of_disabled(plan, self.scope, tree);
             }
             None => self.check_new()?,
         }
@@ -137,6 +138,11 @@ impl Planner<'_> {
             plan.warn(reason::SETTING_IGNORED, format!("annotation {} is unknown", printable(key)));
         }
         let ignored = reason::SETTING_IGNORED;
+        for invalid in &wanted.misread.kept {
+            let is_method = invalid.field.contains("lb-method");
+            let reason = if is_method { reason::METHOD_UNKNOWN } else { ignored };
+            plan.warn(reason, format!("{invalid}; the present setting stays"));
+        }
         let settings = [
             (wanted.zone.is_some(), Feature::Zones, "availability-zone", reason::ZONES_IGNORED),
             (wanted.flavor.is_some(), Feature::Flavors, "flavor-id", ignored),

@@ -3,9 +3,10 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::{Added, Plan, reason};
+use super::{Added, BALANCER, LISTENER, MONITOR, POOL, Plan, reason};
 use crate::{
-    resources::State,
+    resources::{State, Tree},
+    scope::Scope,
     session::Resource,
     step::{Body, Ref, Write},
 };
@@ -19,12 +20,14 @@ pub struct Edits {
 }
 
 impl Edits {
-    /// Turns a disabled resource on again, and has Octavia try a failed one again.
-    pub fn reviving(state: State, admin_state_up: Option<bool>) -> Self {
+    /// For a listener, a pool or a monitor. Has Octavia try a failed one again.
+    ///
+    /// Whether it is enabled is said with every update, since ovn fails a pool without that. It
+    /// is never changed: no annotation can ask for it, so whoever disabled the resource meant to.
+    pub fn of_child(state: State, admin_state_up: Option<bool>) -> Self {
         let mut edits = Self { failed: state == State::Error, ..Self::default() };
-        edits.compare("admin_state_up", admin_state_up.unwrap_or(true), true);
+        edits.fields.insert("admin_state_up".into(), admin_state_up.unwrap_or(true).into());
         if edits.failed {
-            edits.fields.insert("admin_state_up".into(), true.into());
             edits.words.push("in ERROR".into());
         }
         edits
@@ -64,5 +67,25 @@ impl Edits {
         let body = Body { fields: self.fields.into(), links: self.links };
         let write = Write::Update { resource, id: Ref::Known(id.into()), body, revision: None };
         Some(plan.push(kind, name, write).detail(self.words.join(", ")))
+    }
+}
+
+/// Names what was disabled by hand, all of which stays so.
+pub fn warn_of_disabled(plan: &mut Plan, scope: &Scope<'_>, tree: &Tree) {
+    let mut all = vec![(BALANCER, &tree.balancer.id, tree.balancer.admin_state_up)];
+    all.extend(scope.listeners(tree).into_iter().map(|l| (LISTENER, &l.id, l.admin_state_up)));
+    for pool in scope.pools(tree) {
+        all.push((POOL, &pool.id, pool.admin_state_up));
+        all.extend(pool.monitor.iter().map(|m| (MONITOR, &m.id, m.admin_state_up)));
+        all.extend(pool.members.iter().map(|m| ("member", &m.id, m.admin_state_up)));
+    }
+    all.retain(|(.., enabled)| *enabled == Some(false));
+    if let [(kind, id, _), others @ ..] = &all[..] {
+        let more = match others.len() {
+            0 => String::new(),
+            count => format!(", with {count} more"),
+        };
+        let message = format!("{kind} {id} was disabled by hand{more}, and is left so");
+        plan.warn(reason::SETTING_IGNORED, message);
     }
 }

@@ -42,8 +42,8 @@ pub fn ensure(
 
     planner.open_group(&mut plan)?;
     planner.discard(&mut plan);
-    let (balancer, filled) = planner.balancer(&mut plan)?;
-    let withheld = if filled { None } else { planner.listeners(&mut plan, &balancer.id) };
+    let balancer = planner.balancer(&mut plan);
+    let withheld = planner.listeners(&mut plan, &balancer.id);
     let floating = shift.map(|shift| planner.shift(&mut plan, shift, &balancer));
     if floating.is_err() {
         planner.restore(&mut plan, &balancer);

@@ -14,8 +14,12 @@ impl Planner<'_> {
             if moving && scope.publishes(tree) && state != State::Error {
                 remove::withdraw(plan, scope, tree)?;
             } else if !state.is_pending() {
+                let cure = match scope.is_doubtful(tree) {
+                    true => "remove it by hand",
+                    false => "that goes when the Service does, or remove it by hand",
+                };
                 let message = format!(
-                    "load balancer {} still holds what it had for this Service, but is not kept up to date, not even with the source ranges; that goes when the Service does, or remove it by hand",
+                    "load balancer {} still holds what it had for this Service, but is not kept up to date, not even with the source ranges; {cure}",
                     tree.balancer.id
                 );
                 plan.warn(reason::LEFTOVER, message);

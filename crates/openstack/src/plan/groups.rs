@@ -56,7 +56,30 @@ impl Planner<'_> {
                 Write::Create(Resource::SecurityGroupRule, body.link("security_group_id", &group));
             plan.push(RULE, &name, write).detail(format!("{protocol} port {port} from {from}"));
         }
+        self.put_on_nodes(plan, &group);
+        Ok(())
+    }
 
+    /// The part of the work on an existing group that members and narrowed access need.
+    pub fn follow_group(&self, plan: &mut Plan) {
+        let groups = &self.observed.groups.groups;
+        let Some(group) = groups.first().filter(|_| self.scope.settings.manage_security_groups)
+        else {
+            return;
+        };
+        // Under ovn the rules are the source ranges. Elsewhere they do not depend on them.
+        let ovn = self.features.driver == Driver::Ovn;
+        let opened = (!ovn || self.can_narrow()) && self.open_group(plan).is_ok();
+        if !opened {
+            self.put_on_nodes(plan, &(&group.id).into());
+        } else if ovn {
+            self.close_rules(plan, group);
+        }
+        self.take_off_departed(plan, group);
+    }
+
+    fn put_on_nodes(&self, plan: &mut Plan, group: &Ref) {
+        let (name, old) = (names::group(self.scope.service), self.observed.groups.groups.first());
         let mut done = BTreeSet::new();
         for node in &self.wanted.nodes {
             let ports = self.ports_of(node);
@@ -76,7 +99,6 @@ impl Planner<'_> {
                 }
             }
         }
-        Ok(())
     }
 
     /// Removes what is no longer needed.
@@ -84,31 +106,37 @@ impl Planner<'_> {
         let observed = &self.observed.groups;
         let managed = self.scope.settings.manage_security_groups;
         let kept = observed.groups.first().filter(|_| managed);
-        // The health check port may stay open with no monitor.
-        if let (Some(group), Ok(mut openings)) = (kept, self.openings(true)) {
-            for rule in &group.security_group_rules {
-                if !opening(rule).is_some_and(|opening| openings.remove(&opening)) {
-                    let write = Write::Delete(Resource::SecurityGroupRule, (&rule.id).into());
-                    plan.push(RULE, &group.name, write).detail(describe(rule));
-                }
-            }
-            // Older releases put the group on every port of a node's server.
-            let nodes = &self.wanted.nodes;
-            let servers: BTreeSet<_> = nodes.iter().filter_map(|node| server_id(node)).collect();
-            let addresses: BTreeSet<_> = nodes
-                .iter()
-                .flat_map(|node| &node.addresses)
-                .map(|(_, address)| *address)
-                .collect();
-            let departed = observed.ports.iter().filter(|port| {
-                !servers.contains(port.device_id.as_str())
-                    && port.addresses().all(|(address, _)| !addresses.contains(&address))
-            });
-            departed.filter(|_| !addresses.is_empty()).for_each(|port| detach(plan, group, port));
+        if let Some(group) = kept {
+            self.close_rules(plan, group);
+            self.take_off_departed(plan, group);
         }
         for group in observed.groups.iter().skip(kept.iter().count()) {
             remove(plan, group, &observed.ports);
         }
+    }
+
+    fn close_rules(&self, plan: &mut Plan, group: &Group) {
+        // The health check port may stay open with no monitor.
+        let Ok(mut openings) = self.openings(true) else { return };
+        for rule in &group.security_group_rules {
+            if !opening(rule).is_some_and(|opening| openings.remove(&opening)) {
+                let write = Write::Delete(Resource::SecurityGroupRule, (&rule.id).into());
+                plan.push(RULE, &group.name, write).detail(describe(rule));
+            }
+        }
+    }
+
+    /// Older releases put the group on every port of a node's server, and there it stays.
+    fn take_off_departed(&self, plan: &mut Plan, group: &Group) {
+        let nodes = &self.wanted.nodes;
+        let servers: BTreeSet<_> = nodes.iter().filter_map(|node| server_id(node)).collect();
+        let addresses: BTreeSet<_> =
+            nodes.iter().flat_map(|node| &node.addresses).map(|(_, address)| *address).collect();
+        let departed = self.observed.groups.ports.iter().filter(|port| {
+            !servers.contains(port.device_id.as_str())
+                && port.addresses().all(|(address, _)| !addresses.contains(&address))
+        });
+        departed.filter(|_| !addresses.is_empty()).for_each(|port| detach(plan, group, port));
     }
 
     /// Names a node on which the security group would not filter.

@@ -11,7 +11,7 @@ use super::{LISTENER, POOL, Plan, edits::Edits, ensure::Planner, remove};
 use crate::{
     features::Feature,
     names,
-    resources::{Listener, Pool},
+    resources::{FORWARDED_FOR, Listener, Pool, State},
     session::Resource,
     step::{Body, Ref, Write},
 };
@@ -26,16 +26,6 @@ pub struct Lane<'a> {
 }
 
 impl<'a> Planner<'a> {
-    /// The listeners of a new balancer, each with its pool, members and monitor inside.
-    pub fn whole_listeners(&self, plan: &mut Plan) -> Value {
-        let whole = |lane: Lane<'_>| {
-            let mut listener = self.new_listener(lane);
-            listener["default_pool"] = self.whole_pool(plan, lane);
-            listener
-        };
-        self.lanes().into_iter().map(whole).collect()
-    }
-
     /// Returns why some port stays closed, if one does.
     pub fn listeners(&self, plan: &mut Plan, balancer: &Ref) -> Option<String> {
         let lanes = self.lanes();
@@ -142,6 +132,9 @@ impl<'a> Planner<'a> {
         if let Some(reference) = self.certificate(lane.port) {
             body["default_tls_container_ref"] = json!(reference);
         }
+        if lane.listener.is_some_and(|old| old.admin_state_up == Some(false)) {
+            body["admin_state_up"] = false.into();
+        }
         body
     }
 
@@ -187,13 +180,26 @@ impl<'a> Planner<'a> {
 
     /// Names a pool as ours before it loses its listener, so that a restart still finds it.
     fn mark(&self, plan: &mut Plan, pool: &Pool, index: usize, balancer: &Ref) {
-        let mut edits = Edits::default();
+        let mut edits = Edits::of_child(State::Active, pool.admin_state_up);
         if !self.scope.names_pool(pool) {
             edits.compare("name", &pool.name, names::child("pool", index, &self.scope.name));
         }
         if let Some(step) = edits.write(plan, (POOL, pool.label()), Resource::Pool, &pool.id) {
             step.on(balancer);
         }
+    }
+
+    /// Adds the source ranges if they differ, and tells whether they shut anyone out who had access.
+    pub fn compare_ranges(&self, edits: &mut Edits, old: &Listener) -> bool {
+        let allowed: BTreeSet<_> = old.allowed_cidrs.iter().filter_map(|c| parse_cidr(c)).collect();
+        let was_open = allowed.is_empty() || self.is_open(&allowed);
+        let same = allowed == self.source_ranges() || (was_open && !self.is_restricted());
+        if same || !self.features.has(Feature::AllowedCidrs) {
+            return false;
+        }
+        edits.compare("allowed_cidrs", &old.allowed_cidrs, self.allowed_cidrs());
+        let kept = |old: &IpNet| self.source_ranges().iter().any(|new| new.contains(old));
+        self.is_restricted() && (was_open || !allowed.iter().all(kept))
     }
 
     fn update_listener(
@@ -204,13 +210,12 @@ impl<'a> Planner<'a> {
         new_pool: Option<&Ref>,
         balancer: &Ref,
     ) {
-        let mut edits = Edits::reviving(old.provisioning_status, old.admin_state_up);
+        let mut edits = Edits::of_child(old.provisioning_status, old.admin_state_up);
         for (field, old, new) in self.numbers(old) {
             edits.compare(field, old, new);
         }
         let mut headers = old.insert_headers.clone();
-        let forwards = headers.get(FORWARDED_FOR).is_some_and(|v| v.eq_ignore_ascii_case("true"));
-        match (forwards, self.forwards_for(lane.port)) {
+        match (old.forwards_for(), self.forwards_for(lane.port)) {
             (false, true) => headers.insert(FORWARDED_FOR.into(), "true".into()),
             (true, false) => headers.remove(FORWARDED_FOR),
             _ => None,
@@ -219,21 +224,13 @@ impl<'a> Planner<'a> {
         if let Some(reference) = self.certificate(lane.port) {
             edits.compare("default_tls_container_ref", &old.default_tls_container_ref, reference);
         }
-        let allowed: BTreeSet<_> = old.allowed_cidrs.iter().filter_map(|c| parse_cidr(c)).collect();
-        let was_open = allowed.is_empty() || self.is_open(&allowed);
-        let same = allowed == self.source_ranges() || (was_open && !self.is_restricted());
-        let redrawn = self.features.has(Feature::AllowedCidrs) && !same;
-        if redrawn {
-            edits.compare("allowed_cidrs", &old.allowed_cidrs, self.allowed_cidrs());
-        }
+        let narrowed = self.compare_ranges(&mut edits, old);
         if self.tags_are_due() && !old.tags.contains(&self.scope.name) {
             edits.compare("tags", &old.tags, self.with_own_tag(&old.tags));
         }
         if let Some(pool) = new_pool {
             edits.link("default_pool_id", pool, "new pool");
         }
-        let kept = |old: &IpNet| self.source_ranges().iter().any(|new| new.contains(old));
-        let narrowed = redrawn && self.is_restricted() && (was_open || !allowed.iter().all(kept));
         if let Some(step) = edits.write(plan, (LISTENER, old.label()), Resource::Listener, &old.id)
         {
             step.on(balancer)
@@ -242,5 +239,3 @@ impl<'a> Planner<'a> {
         }
     }
 }
-
-const FORWARDED_FOR: &str = "X-Forwarded-For";

@@ -1,7 +1,7 @@
 //! The nodes in each pool.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
 };
 
@@ -9,7 +9,7 @@ use kubelane_controller::{AddressKind, Change, Node, Port};
 use kubelane_model::{Family, Protocol};
 use serde_json::{Value, json};
 
-use super::{Plan, ensure::Planner, listeners::Lane, pools::Probe, reason};
+use super::{Plan, ensure::Planner, listeners::Lane, reason};
 use crate::{
     features::Driver,
     names,
@@ -22,22 +22,27 @@ use crate::{
 type Targets = BTreeMap<SocketAddr, String>;
 
 impl Planner<'_> {
-    pub fn new_members(&self, plan: &mut Plan, lane: Lane<'_>, probe: Option<Probe>) -> Vec<Value> {
-        let port = probe.and_then(|probe| probe.port);
-        let targets = self.targets(plan, lane, None);
-        targets.iter().map(|(socket, name)| self.member(*socket, name, port, None)).collect()
-    }
-
+    /// `port` is the one that the monitor probes, if not the member's own.
     pub fn members(
         &self,
         plan: &mut Plan,
         lane: Lane<'_>,
-        probe: Option<Probe>,
+        port: Option<u16>,
         (old, pool): (Option<&Pool>, &Ref),
         balancer: &Ref,
     ) {
         let targets = self.targets(plan, lane, old);
-        let port = probe.and_then(|probe| probe.port);
+        // A node that was drained by hand stays so in a new pool, and on a new node port.
+        let members = lane.pool.into_iter().chain(old).flat_map(|pool| &pool.members);
+        let disabled = members.filter(|member| member.admin_state_up == Some(false));
+        let drained: BTreeSet<_> = disabled.filter_map(|member| member.address).collect();
+        let body = |at: SocketAddr, name: &str, old: Option<&Member>| {
+            let mut body = self.member(at, name, port, old);
+            if old.is_none() && drained.contains(&at.ip()) {
+                body["admin_state_up"] = false.into();
+            }
+            body
+        };
         let present = old.map(sockets).unwrap_or_default();
         let serial = self.scope.settings.provider_requires_serial_api_calls;
         // In serial mode cloud-provider-openstack gives members no monitor port.
@@ -46,7 +51,6 @@ impl Planner<'_> {
             |member: &Member| serial && probed && port.is_some() && member.monitor_port.is_none();
         let is_off = |member: &Member| {
             (member.monitor_port != port && !portless(member))
-                || member.admin_state_up == Some(false)
                 || member.provisioning_status == State::Error
         };
         if present.values().any(|member| portless(member)) {
@@ -65,13 +69,14 @@ impl Planner<'_> {
         };
         if serial {
             for (socket, name) in joining {
-                let member = self.member(*socket, name, port, None);
+                let member = body(*socket, name, None);
                 push(Write::AddMember { pool: pool.clone(), member }, format!("add {socket}"));
             }
             let Some(Pool { id: pool, .. }) = old else { return };
             for (socket, member) in off {
                 let (pool, id) = (pool.clone(), member.id.clone());
-                let body = json!({ "monitor_port": port, "admin_state_up": true });
+                let enabled = member.admin_state_up.unwrap_or(true);
+                let body = json!({ "monitor_port": port, "admin_state_up": enabled });
                 push(Write::UpdateMember { pool, id, body }, format!("update {socket}"));
             }
             for (socket, member) in leaving {
@@ -87,9 +92,8 @@ impl Planner<'_> {
         ];
         let words: Vec<_> = words.into_iter().flatten().collect();
         if !words.is_empty() {
-            let member = |(at, name): (&SocketAddr, &String)| {
-                self.member(*at, name, port, present.get(at).copied())
-            };
+            let member =
+                |(at, name): (&SocketAddr, &String)| body(*at, name, present.get(at).copied());
             let members = targets.iter().map(member).collect();
             push(Write::SetMembers { pool: pool.clone(), members }, words.join("; "));
         }
@@ -152,7 +156,7 @@ impl Planner<'_> {
         targets
     }
 
-    /// A batch resets what it leaves out, so an old member's weight is carried over.
+    /// A batch resets what it leaves out, so what was set by hand is carried over.
     fn member(&self, at: SocketAddr, name: &str, port: Option<u16>, old: Option<&Member>) -> Value {
         let mut body = json!({ "name": name, "address": at.ip(), "protocol_port": at.port() });
         let subnet = match old {
@@ -164,7 +168,9 @@ impl Planner<'_> {
             ("subnet_id", json!(subnet)),
             ("monitor_port", json!(port)),
             ("weight", json!(old.and_then(|old| old.weight))),
-            ("admin_state_up", json!(old.map(|_| true))),
+            ("backup", json!(old.filter(|old| old.backup).map(|_| true))),
+            ("monitor_address", json!(old.and_then(|old| old.monitor_address.as_ref()))),
+            ("admin_state_up", json!(old.map(|old| old.admin_state_up.unwrap_or(true)))),
         ];
         for (field, value) in optional.into_iter().filter(|(_, value)| !value.is_null()) {
             body[field] = value;

@@ -2,6 +2,7 @@
 
 use kubelane_controller::Port;
 use kubelane_model::Protocol;
+use kubelane_rest::printable;
 use serde_json::{Value, json};
 
 use super::{MONITOR, POOL, Plan, edits::Edits, ensure::Planner, listeners::Lane, reason};
@@ -14,23 +15,13 @@ use crate::{
 };
 
 #[derive(Clone, Copy)]
-pub struct Probe {
-    pub kind: &'static str,
+struct Probe {
+    kind: &'static str,
     /// The health check node port, where that is probed in place of the member's own.
-    pub port: Option<u16>,
+    port: Option<u16>,
 }
 
 impl<'a> Planner<'a> {
-    pub fn whole_pool(&self, plan: &mut Plan, lane: Lane<'_>) -> Value {
-        let probe = self.probe(plan, lane);
-        let mut pool = self.new_pool(lane);
-        pool["members"] = self.new_members(plan, lane, probe).into();
-        if let Some(probe) = probe {
-            pool["healthmonitor"] = self.new_monitor(lane, probe);
-        }
-        pool
-    }
-
     /// Takes the lane's pool out of `unused`, or builds one detached, and makes it ready to serve.
     pub fn pool(
         &self,
@@ -66,14 +57,15 @@ impl<'a> Planner<'a> {
             let write = Write::Delete(Resource::HealthMonitor, (&old.id).into());
             plan.push(MONITOR, &old.name, write).detail(&old.kind).on(balancer);
         }
-        self.members(plan, lane, probe, (old, &id), balancer);
+        self.members(plan, lane, probe.and_then(|probe| probe.port), (old, &id), balancer);
         match (kept, probe) {
             (Some(old), Some(probe)) => self.update_monitor(plan, old, probe, balancer),
             (None, Some(probe)) => {
                 let body = Body::new(self.new_monitor(lane, probe)).link("pool_id", &id);
                 let name = names::child("monitor", lane.index, &self.scope.name);
                 let write = Write::Create(Resource::HealthMonitor, body);
-                plan.push(MONITOR, name, write).detail(probe.kind).on(balancer);
+                let unasked = self.wanted.monitor.is_none().then_some(reason::NO_MONITOR);
+                plan.push(MONITOR, name, write).detail(probe.kind).optional(unasked).on(balancer);
             }
             (_, None) => {}
         }
@@ -164,16 +156,32 @@ impl<'a> Planner<'a> {
         if let Some(persistence) = self.persistence() {
             body["session_persistence"] = persistence;
         }
+        if lane.pool.is_some_and(|old| old.admin_state_up == Some(false)) {
+            body["admin_state_up"] = false.into();
+        }
         body
     }
 
     fn update_pool(&self, plan: &mut Plan, old: &Pool, balancer: &Ref) {
-        let mut edits = Edits::reviving(old.provisioning_status, old.admin_state_up);
+        let mut edits = Edits::of_child(old.provisioning_status, old.admin_state_up);
         if self.method_lack().is_none() {
             edits.compare("lb_algorithm", &old.lb_algorithm, self.method());
         }
-        let persistence = old.session_persistence.as_ref().map(|old| json!({ "type": old.kind }));
-        edits.compare("session_persistence", persistence, self.persistence());
+        // A Service can ask only for SOURCE_IP, so any other kind was set by hand.
+        match old.session_persistence.as_ref().map(|old| old.kind.as_str()) {
+            kind @ (None | Some("SOURCE_IP")) => {
+                let persistence = kind.map(|kind| json!({ "type": kind }));
+                edits.compare("session_persistence", persistence, self.persistence());
+            }
+            Some(kind) if self.scope.service.affinity => {
+                let (pool, kind) = (&old.id, printable(kind));
+                let message = format!(
+                    "sessionAffinity is ignored: pool {pool} was given {kind} persistence by hand"
+                );
+                plan.warn(reason::SETTING_IGNORED, message);
+            }
+            Some(_) => {}
+        }
         if let Some(step) = edits.write(plan, (POOL, old.label()), Resource::Pool, &old.id) {
             step.on(balancer);
         }
@@ -186,8 +194,11 @@ impl<'a> Planner<'a> {
             ("delay", json!(old.delay), json!(timing.delay)),
             ("timeout", json!(old.timeout), json!(timing.timeout)),
             ("max_retries", json!(old.max_retries), json!(timing.max_retries)),
-            ("max_retries_down", json!(old.max_retries_down), json!(timing.max_retries_down)),
         ];
+        if timing.max_retries_down != 0 {
+            let down = json!(timing.max_retries_down);
+            fields.push(("max_retries_down", json!(old.max_retries_down), down));
+        }
         if probe.kind == "HTTP" {
             fields.extend([
                 ("http_method", json!(old.http_method), json!("GET")),
@@ -208,7 +219,7 @@ impl<'a> Planner<'a> {
     }
 
     fn update_monitor(&self, plan: &mut Plan, old: &Monitor, probe: Probe, balancer: &Ref) {
-        let mut edits = Edits::reviving(old.provisioning_status, old.admin_state_up);
+        let mut edits = Edits::of_child(old.provisioning_status, old.admin_state_up);
         for (field, old, new) in self.monitor_fields(old, probe) {
             edits.compare(field, old, new);
         }

@@ -19,6 +19,11 @@ impl Planner<'_> {
         ranges.filter(|range| families.contains(&Family::of(range.addr()))).collect()
     }
 
+    /// Whether the ranges could be read, and admit anyone at all.
+    pub fn can_narrow(&self) -> bool {
+        self.wanted.knows_ranges && !self.source_ranges().is_empty()
+    }
+
     pub fn is_restricted(&self) -> bool {
         !self.is_open(&self.source_ranges())
     }

@@ -4,7 +4,7 @@ use kubelane_controller::Harm;
 
 use super::{
     BALANCER, FLOATING_IP, LISTENER, MONITOR, POOL, Plan, balancer::update, checks, edits::Edits,
-    groups,
+    groups, reason,
 };
 use crate::{
     failure::{Failure, refuse},
@@ -28,7 +28,9 @@ pub fn remove(scope: &Scope<'_>, remains: &Remains) -> Result<Plan, Failure> {
 
     // A swap cut short can leave either address detached. Only the balancer's age vouches for a
     // requested one that was never published.
-    let owned = remains.trees.iter().map(|tree| &tree.balancer).find(|b| scope.is_owner(b));
+    let (spared, trees): (Vec<_>, Vec<_>) =
+        remains.trees.iter().partition(|tree| scope.is_doubtful(tree) && goes(scope, tree));
+    let owned = trees.iter().map(|tree| &tree.balancer).find(|b| scope.is_owner(b));
     let loose = &remains.loose;
     let unpublished = |f: &&FloatingIp| loose.published.as_ref().is_none_or(|p| p.id != f.id);
     let requested = loose.requested.iter().filter(|_| owned.is_some()).filter(unpublished);
@@ -37,8 +39,23 @@ pub fn remove(scope: &Scope<'_>, remains: &Remains) -> Result<Plan, Failure> {
             release(&mut plan, scope, floating, owned);
         }
     }
-    for tree in &remains.trees {
-        withdraw(&mut plan, scope, tree)?;
+    for tree in trees {
+        if goes(scope, tree) && scope.rests_on_status(&tree.balancer) {
+            // The floating IP is the proof that the balancer is ours, so it goes last.
+            balancer(&mut plan, scope, tree);
+            if let Some(floating) = &tree.floating {
+                release(&mut plan, scope, floating, Some(&tree.balancer));
+            }
+        } else {
+            withdraw(&mut plan, scope, tree)?;
+        }
+    }
+    for tree in spared {
+        let message = format!(
+            "load balancer {} looks like this Service's, but nothing proves that, so it stays; remove it by hand",
+            tree.balancer.id
+        );
+        plan.warn(reason::LEFTOVER, message);
     }
     for group in &remains.groups.groups {
         groups::remove(&mut plan, group, &remains.groups.ports);

@@ -24,6 +24,8 @@ pub struct Site {
     pub vips: Vec<Vip>,
     /// The fields that place a new balancer.
     pub request: Value,
+    /// A published second address that a new balancer cannot have again.
+    pub forfeits: Option<IpAddr>,
 }
 
 pub struct Vip {
@@ -41,7 +43,7 @@ impl Vip {
 
 impl Site {
     pub fn of(balancer: &Balancer) -> Self {
-        Self { vips: balancer.vips().map(Vip::at).collect(), request: Value::Null }
+        Self { vips: balancer.vips().map(Vip::at).collect(), request: Value::Null, forfeits: None }
     }
 
     pub fn choose(
@@ -63,7 +65,8 @@ impl Site {
             let family = Family::of(address);
             let asked = (wanted.requested).is_some_and(|r| r != address && family.holds(r))
                 || wanted.families().all(|wanted| wanted != family);
-            if !site.holds(address) && floating != Some(address) && !asked {
+            if !site.holds(address) && ![floating, site.forfeits].contains(&Some(address)) && !asked
+            {
                 refuse!(
                     "no load balancer is named {}, and a new one could not have the published address {address}. Check --cluster-name; to accept a new address, annotate the Service with {RELEASE}={address}",
                     scope.name
@@ -91,7 +94,7 @@ impl Site {
         if port.fixed_ips.len() > 1 {
             request["vip_subnet_id"] = fixed.1.into();
         }
-        Ok(Self { vips: vec![Vip::at(fixed)], request })
+        Ok(Self { vips: vec![Vip::at(fixed)], request, forfeits: None })
     }
 
     fn in_subnets(
@@ -141,7 +144,11 @@ impl Site {
                 request["additional_vips"][0]["ip_address"] = json!(address);
             }
         }
-        Ok(Self { vips: [main].into_iter().chain(second).collect(), request })
+        // The first address must not stay down for the sake of one that is lost for good.
+        let derived = second.as_ref().and_then(|vip| observed.subnets.get(&vip.subnet));
+        let derived = derived.filter(|subnet| subnet.derives_addresses());
+        let forfeits = scope.promised().into_iter().find(|a| derived.is_some_and(|s| s.holds(*a)));
+        Ok(Self { vips: [main].into_iter().chain(second).collect(), request, forfeits })
     }
 }
 
@@ -164,7 +171,8 @@ fn pick(
     let mut subnets = observed.vip_subnets.iter().filter(|subnet| subnet.is(family));
     let around = |address| {
         let subnet: &Subnet = subnets.clone().find(|subnet| subnet.holds(address))?;
-        Some(Vip::at((address, &subnet.id)))
+        let can_choose = requested.is_some() || !subnet.derives_addresses();
+        Some(Vip { family, address: can_choose.then_some(address), subnet: subnet.id.clone() })
     };
     if let Some(address) = requested {
         return around(address);

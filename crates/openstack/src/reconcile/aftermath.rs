@@ -1,56 +1,47 @@
-//! After the cloud has refused a step that it would be harmful to repeat.
+//! After a step has failed that it would be harmful simply to repeat.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
-use kubelane_rest::{ErrorKind, printable};
-use serde_json::Value;
+use kubelane_controller::{Intent, Outcome, Reporter};
+use kubelane_rest::ErrorKind;
 
 use crate::{
-    apply::Executor,
-    cloud::{Cloud, list},
-    failure::{Attempt, Failure},
-    memory::{Memory, Refused, Unattachable},
-    observe::find,
-    plan::reason,
-    resources::{FloatingIp, Port, moment},
+    failure::Failure,
+    memory::{Memory, Unattachable},
+    resources::FloatingIp,
     scope::Scope,
-    session::Resource,
 };
 
-/// Notes the refusal of `tree`, which was sent at `sent`, and names the port that it may have left.
+/// Notes how the create of a balancer ended.
 ///
-/// Octavia keeps the VIP port that it had already made, named for a balancer id that it never
-/// tells us. The port of someone else's create that is under way looks just the same, so none is
-/// deleted.
-pub async fn of_balancer(
-    executor: &Executor<'_, impl Cloud>,
-    scope: &Scope<'_>,
-    tree: &Value,
-    sent: Instant,
-    failure: &Failure,
-) {
-    let Failure::Cloud { error, .. } = failure else { return };
-    let lasting = error.kind() == ErrorKind::Invalid;
-    if !(lasting || error.kind() == ErrorKind::Quota || error.status() == Some(500)) {
-        return;
+/// One that got no answer may still be waiting for Octavia's lock on the project, and bring forth
+/// its balancer after the next pass has looked for it.
+pub fn of_create(memory: &Memory, scope: &Scope<'_>, done: &Result<(), Failure>) {
+    memory.note(&scope.service.uid, |recollection| {
+        recollection.created_again |= recollection.lost_create.is_some();
+        if done.as_ref().is_err_and(Failure::is_unanswered) {
+            recollection.lost_create = Some(Instant::now());
+        }
+    });
+}
+
+/// Has a Service that is done looked at again while such a balancer may yet appear. Returns the
+/// answer that then takes the place of `Removed`.
+pub fn await_latecomer(memory: &Memory, scope: &Scope<'_>, reporter: &Reporter) -> Option<Outcome> {
+    let (uid, recollection) = (&scope.service.uid, memory.recall(&scope.service.uid));
+    let removed = scope.service.intent == Intent::Remove;
+    let recent = recollection.lost_create.is_some_and(|at| at.elapsed() < LATEST_ARRIVAL);
+    // A Service that serves without a second create has found the balancer of the first.
+    if !recent || !(removed || recollection.created_again) {
+        memory.note(uid, |noted| (noted.lost_create, noted.created_again) = (None, false));
+        return None;
     }
-    let request = lasting.then(|| (tree.clone(), failure.to_string()));
-    let refused = Refused { request, at: Instant::now() };
-    executor.memory.note(&scope.service.uid, |recollection| recollection.refused = Some(refused));
-    // After a first refusal the balancer goes without children, and that leaks nothing.
-    if scope.recollection.refused.is_some() {
-        return;
+    if removed {
+        let on = "a load balancer whose create got no answer".into();
+        return Some(Outcome::Waiting { on, after: NEXT_LOOK });
     }
-    let suspects = match suspects(executor.cloud, tree, sent).await {
-        Ok(names) if names.is_empty() => return,
-        Ok(names) => printable(&names.join(", ")),
-        Err(_) => format!("the ports named {VIP_PORT_PREFIX}<id>"),
-    };
-    let message = format!(
-        "Octavia may have left a port when it refused the load balancer. Look at {suspects}, and delete any whose name still holds no load balancer's id after a few minutes"
-    );
-    executor.reporter.warn(scope.service, reason::LEFTOVER, message);
+    reporter.revisit(scope.service, NEXT_LOOK);
+    None
 }
 
 /// Notes that `floating` cannot take the place of the published address, and tells whether that
@@ -73,27 +64,6 @@ pub fn of_swap(
     true
 }
 
-/// The VIP ports with no balancer that appeared during the call, where it asked for one.
-async fn suspects(cloud: &impl Cloud, tree: &Value, sent: Instant) -> Result<Vec<String>, Failure> {
-    let margin = sent.elapsed().as_secs() + CLOCK_SKEW;
-    let earliest = Timestamp::now().as_second().saturating_sub_unsigned(margin);
-    let ports = list(cloud, Resource::Port, &[("device_owner", "Octavia")]).await;
-    let ports: Vec<Port> = ports.attempt("read the VIP ports")?;
-    let mut names = Vec::new();
-    for port in ports {
-        let in_place = tree["vip_network_id"] == port.network_id
-            || port.addresses().any(|(_, subnet)| tree["vip_subnet_id"] == subnet);
-        if in_place
-            && moment(&port.created_at).is_some_and(|made| made >= earliest)
-            && let Some(id) = port.name.strip_prefix(VIP_PORT_PREFIX)
-            && find::by_id(cloud, id).await?.is_none()
-        {
-            names.push(port.name);
-        }
-    }
-    Ok(names)
-}
-
-const VIP_PORT_PREFIX: &str = "octavia-lb-";
-/// In seconds.
-const CLOCK_SKEW: u64 = 60;
+/// Octavia gives up on the project's lock after 60 s.
+const LATEST_ARRIVAL: Duration = Duration::from_secs(75);
+const NEXT_LOOK: Duration = Duration::from_secs(15);

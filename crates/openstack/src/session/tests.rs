@@ -192,6 +192,15 @@ async fn the_version_is_numeric_kept_and_never_guessed() {
 }
 
 #[tokio::test]
+async fn a_version_that_is_known_stands_when_it_cannot_be_read_again() {
+    let (server, session) = cloud().await;
+    server.on("GET /lb/", [Reply::text(200, "{}")]);
+    *session.version.lock().await = Some((Version(2, 12), std::time::Instant::now()));
+    assert_eq!(session.version_within(std::time::Duration::ZERO).await.unwrap(), Version(2, 12));
+    assert_eq!(server.seen("GET").len(), 1);
+}
+
+#[tokio::test]
 async fn reads_tell_absence_from_failure_and_are_counted() {
     let (server, session) = cloud().await;
     let replies = [

@@ -13,11 +13,13 @@ pub struct Settings {
     pub manage_security_groups: bool,
     pub enable_ingress_hostname: bool,
     pub provider_requires_serial_api_calls: bool,
+    /// Empty for the cloud's default.
     pub lb_provider: String,
     pub lb_method: String,
     pub monitor_delay: Duration,
     pub monitor_timeout: Duration,
     pub monitor_max_retries: u32,
+    /// 0 leaves it to Octavia.
     pub monitor_max_retries_down: u32,
     pub ingress_hostname_suffix: String,
     pub max_shared_lb: usize,
@@ -58,11 +60,17 @@ impl Default for Settings {
 impl Settings {
     pub(super) fn read(keys: &mut Section) -> Result<Self, ConfigError> {
         keys.parsed("lb-version", "v2", |text| matches!(text, "" | "v2").then_some(()))?;
-        let store = keys.parsed("container-store", "barbican or external", |text| match text {
-            "" | "barbican" => Some(ContainerStore::Barbican),
-            "external" => Some(ContainerStore::External),
-            _ => None,
-        })?;
+        let container_store = match keys.text("container-store")?.as_deref() {
+            None | Some("barbican") => ContainerStore::Barbican,
+            Some("external") => ContainerStore::External,
+            Some(other) => {
+                let problem =
+                    format!("is {other:?}, which is not barbican, and counts as external");
+                keys.warn("container-store", problem);
+                ContainerStore::External
+            }
+        };
+        let usual_provider = if keys.is_blank("lb-provider") { "" } else { "amphora" };
         let seconds = Duration::from_secs;
         let settings = Self {
             enabled: keys.flag("enabled")?.unwrap_or(true),
@@ -74,7 +82,7 @@ impl Settings {
             provider_requires_serial_api_calls: keys
                 .flag("provider-requires-serial-api-calls")?
                 .unwrap_or(false),
-            lb_provider: keys.text("lb-provider")?.unwrap_or("amphora".into()),
+            lb_provider: keys.text("lb-provider")?.unwrap_or(usual_provider.into()),
             lb_method: keys.text("lb-method")?.unwrap_or("ROUND_ROBIN".into()),
             monitor_delay: keys.duration("monitor-delay")?.unwrap_or(seconds(5)),
             monitor_timeout: keys.duration("monitor-timeout")?.unwrap_or(seconds(3)),
@@ -84,7 +92,7 @@ impl Settings {
                 .text("ingress-hostname-suffix")?
                 .unwrap_or("nip.io".into()),
             max_shared_lb: keys.number("max-shared-lb")?.unwrap_or(2) as usize,
-            container_store: store.unwrap_or(ContainerStore::Barbican),
+            container_store,
             flavor_id: keys.text("flavor-id")?,
             availability_zone: keys.text("availability-zone")?,
             node_selector: keys.text("node-selector")?,
@@ -100,15 +108,15 @@ impl Settings {
             ("lb-provider", &self.lb_provider, &PROVIDERS[..]),
             ("lb-method", &self.lb_method, &METHODS),
         ] {
-            if !known.contains(&value.as_str()) {
+            if !value.is_empty() && !known.contains(&value.as_str()) {
                 keys.warn(key, format!("is {value:?}, which is not one of {}", known.join(", ")));
             }
         }
-        for (key, retries) in [
-            ("monitor-max-retries", self.monitor_max_retries),
-            ("monitor-max-retries-down", self.monitor_max_retries_down),
+        for (key, retries, least) in [
+            ("monitor-max-retries", self.monitor_max_retries, 1),
+            ("monitor-max-retries-down", self.monitor_max_retries_down, 0),
         ] {
-            if !(1..=10).contains(&retries) {
+            if !(least..=10).contains(&retries) {
                 keys.warn(key, format!("is {retries}, but Octavia takes 1 to 10"));
             }
         }

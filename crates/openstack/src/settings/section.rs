@@ -107,6 +107,11 @@ impl Section {
         self.settings.get(key).is_some_and(|setting| setting.value.as_deref() != Some(""))
     }
 
+    /// Whether the key is there with an empty value.
+    pub fn is_blank(&self, key: &str) -> bool {
+        self.settings.contains_key(key) && !self.is_set(key)
+    }
+
     /// Sets a key, or clears it, and returns what it was.
     pub fn replace(&mut self, key: &str, setting: Option<Setting>) -> Option<Setting> {
         match setting {

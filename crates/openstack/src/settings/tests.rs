@@ -65,7 +65,6 @@ fn errors_name_the_line_and_never_a_secret() {
         ("[LoadBalancer]\nenabled=maybe", "6: enabled is \"maybe\"; expected true or false"),
         ("[LoadBalancer]\nmax-shared-lb=-1", "6: max-shared-lb is \"-1\"; expected a whole"),
         ("[LoadBalancer]\nlb-version=v1", "6: lb-version is \"v1\"; expected v2"),
-        ("[LoadBalancer]\ncontainer-store=x", "6: container-store is \"x\"; expected barbican or"),
         (&"a=b\n".repeat(5000), "5001: more than the limit"),
     ] {
         let found = with(lines).unwrap_err();
@@ -163,6 +162,7 @@ fn what_has_no_effect_is_reported_but_others_sections_are_not() {
         ("[LoadBalancers]", "5: this section is ignored; did you mean [LoadBalancer]?"),
         ("[LoadBalancerClass]", "5: this section is ignored"),
         ("[LoadBalancer]\nuse-octavia=true", "6: use-octavia is not a key"),
+        ("[LoadBalancer]\ncontainer-store=x", "6: container-store is \"x\""),
         ("[LoadBalancer]\nlb-provider=vendor", "6: lb-provider is \"vendor\""),
         ("[LoadBalancer]\nmonitor-max-retries=11", "6: monitor-max-retries is 11"),
         (

@@ -2,7 +2,7 @@ use kubelane_controller::{Harm, Outcome, Retry};
 use kubelane_model::{Family, Name, Protocol};
 use serde_json::{Value, json};
 
-use super::world::{NONE, World, assert_has, port};
+use super::world::{BUILD, NONE, World, assert_has, port};
 use crate::wanted::annotations::{ID, INTERNAL, RELEASE};
 
 #[test]
@@ -33,10 +33,7 @@ fn internal_lb_makes_new_services_internal_and_takes_no_published_address() {
     world.settings.internal_lb = true;
     assert_eq!(world.apply(&[]).warned("LoadBalancerForcedInternal").writes, NONE);
     world.add_service("api", 81);
-    assert_eq!(
-        world.converge("api").warned("LoadBalancerForcedInternal").writes,
-        ["create balancer"]
-    );
+    assert_eq!(world.converge("api").warned("LoadBalancerForcedInternal").writes, BUILD[..4]);
     assert_eq!(world.apply(&[(INTERNAL, "true")]).writes, ["delete floating"]);
 }
 
@@ -225,7 +222,7 @@ fn a_dual_stack_service_gets_both_addresses_on_a_new_balancer_only() {
 fn an_ipv6_service_gets_no_floating_ip() {
     let mut world = World::new();
     world.web().families = vec![Family::V6];
-    assert_eq!(world.apply(&[]).writes, ["create balancer"]);
+    assert_eq!(world.apply(&[]).writes, BUILD[..4]);
     assert!(world.address("web").starts_with("fd00:6::"));
     assert_eq!(world.one("listener")["allowed_cidrs"], json!(["::/0"]));
     assert_has(&world.all("member")[0], json!({ "address": "fd00:6::1", "subnet_id": "v6" }));
@@ -307,4 +304,23 @@ fn keep_floatingip_holds_when_a_sharer_outlives_the_owner() {
     world.delete("web");
     assert_eq!(world.converge("api").writes, NONE);
     assert_eq!(world.delete("api").writes, ["delete balancer"]);
+}
+
+#[test]
+fn a_dual_stack_balancer_on_a_slaac_subnet_is_built_again_with_its_floating_ip() {
+    for families in [vec![Family::V4, Family::V6], vec![Family::V6]] {
+        let mut world = World::new();
+        world.state().find("v6").unwrap()["ipv6_address_mode"] = "slaac".into();
+        world.web().families.clone_from(&families);
+        world.apply(&[]);
+        let before = world.web().ingress.clone();
+        world.erase("balancer");
+        if families.len() == 1 {
+            world.refuses("web", &format!("{RELEASE}={}", before[0]));
+            world.apply(&[(RELEASE, &before[0].to_string())]);
+        } else {
+            world.apply(&[]).warned(&format!("{} gives way", before[1]));
+            assert_eq!(world.web().ingress[0], before[0]);
+        }
+    }
 }

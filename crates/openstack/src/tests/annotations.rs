@@ -3,7 +3,7 @@ use serde_json::json;
 
 use super::world::{NONE, WEB, World, assert_has};
 use crate::{
-    settings::{ContainerStore, Placement},
+    settings::{Config, ContainerStore, Placement},
     wanted::annotations::{ADDRESS, ID, INTERNAL, SOURCE_RANGES},
 };
 
@@ -179,7 +179,7 @@ fn a_certificate_is_looked_up_unless_the_store_is_external() {
 }
 
 #[test]
-fn f4_a_bad_annotation_is_named_with_what_is_allowed_changes_nothing_and_blocks_no_deletion() {
+fn f4_a_bad_annotation_is_named_with_what_is_allowed_creates_nothing_and_blocks_no_deletion() {
     for (key, value, allowed) in [
         (INTERNAL, "True", "true, false"),
         (SOURCE_RANGES, "10.0.0.1", "CIDR"),
@@ -193,6 +193,7 @@ fn f4_a_bad_annotation_is_named_with_what_is_allowed_changes_nothing_and_blocks_
         ("node-selector", "rack!=r1", "key=value"),
         ("connection-limit", "-2", "from -1"),
         ("timeout-client-data", "10s", "whole number"),
+        ("timeout-member-data", "2073600001", "to 2073600000"),
         ("x-forwarded-for", "yes", "true, false"),
         ("proxy-protocol", "V2", "v1, v2"),
         ("default-tls-container-ref", "abc", "containers/<id>"),
@@ -201,8 +202,7 @@ fn f4_a_bad_annotation_is_named_with_what_is_allowed_changes_nothing_and_blocks_
         ("hostname", "10.0.0.1", "DNS name"),
         ("hostname", "a\u{1b}[2J", "DNS name"),
     ] {
-        let mut world = World::serving(&[]);
-        world.add_node(3);
+        let mut world = World::new();
         world.annotate("web", &[(key, value)]);
         let pass = world.refuses("web", key);
         let Outcome::Failed { message, retry } = &pass.failed(allowed).outcome else { panic!() };
@@ -219,8 +219,35 @@ fn f4_settings_that_clash_or_are_unknown_are_reported() {
     world.apply(&[("proxy-protocl", "true")]).warned("proxy-protocl is unknown");
     world.annotate("web", &[("proxy-protocol", "v2"), ("x-forwarded-for", "true")]);
     world.refuses("web", "while x-forwarded-for is true");
-    world.annotate("web", &[("lb-method", "BEST")]);
-    world.refuses("web", "BEST").warned("LoadBalancerLbMethodUnknown");
+    let pass = world.apply(&[("lb-method", "BEST"), ("proxy-protocol", "-")]);
+    pass.warned("LoadBalancerLbMethodUnknown");
     world.web().load_balancer_ip = Some("example.org".into());
     world.refuses("web", "spec.loadBalancerIP");
+}
+
+#[test]
+fn with_only_a_network_named_a_new_member_gets_the_nodes_subnet() {
+    let mut world = World::new();
+    world.inherit(WEB, &[WEB]);
+    world.settings.placement.subnet_id = None;
+    world.settings.placement.network_id = Some("elsewhere".into());
+    world.replace_nodes();
+    world.apply(&[]);
+    world.add_service("api", 81);
+    world.converge("api");
+    assert_eq!(world.column("member", "subnet_id"), json!(["v4", "v4", "v4", "v4"]));
+    assert_eq!(world.all("balancer")[1]["vip_subnet_id"], "other");
+}
+
+#[test]
+fn an_empty_provider_and_no_retries_down_are_left_to_the_cloud() {
+    let text = "[Global]\nauth-url=http://127.0.0.1:9/v3\nuser-id=u\npassword=p\ntenant-id=t\n\
+        [LoadBalancer]\nlb-provider=\"\"\nmonitor-max-retries-down=0\nsubnet-id=v4";
+    let config = Config::parse("cloud.conf", text).unwrap();
+    assert_eq!(config.warnings, NONE);
+    let mut world = World::new();
+    world.settings = config.load_balancer;
+    world.apply(&[("enable-health-monitor", "true")]);
+    assert_eq!(world.one("balancer").get("provider"), None);
+    assert_eq!(world.one("monitor").get("max_retries_down"), None);
 }

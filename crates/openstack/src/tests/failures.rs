@@ -1,14 +1,18 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use kubelane_controller::{Forbidden, Intent, Outcome, Permit};
+use futures_util::{FutureExt, future::join_all};
+use kubelane_controller::{Batch, Forbidden, Intent, Outcome, Permit, Reporter};
 use kubelane_rest::ErrorKind;
 use serde_json::json;
 
 use super::{
     memory_cloud::PENDING,
-    world::{NONE, WEB, World},
+    world::{BUILD, NONE, WEB, World},
 };
-use crate::wanted::annotations::{ADDRESS, ID};
+use crate::{
+    reconcile::reconcile,
+    wanted::annotations::{ADDRESS, ID},
+};
 
 #[test]
 fn f14_a_balancer_in_error_is_rebuilt_only_if_it_never_had_a_published_address() {
@@ -19,7 +23,7 @@ fn f14_a_balancer_in_error_is_rebuilt_only_if_it_never_had_a_published_address()
     // As cloud-provider-openstack leaves it.
     let id = world.one("balancer")["id"].as_str().unwrap().to_owned();
     let writes = world.apply(&[(ID, &id)]).writes;
-    assert_eq!(writes, ["delete balancer", "create balancer", "create floating"]);
+    assert_eq!(writes, [&["delete balancer"][..], &BUILD].concat());
 
     world.tamper("balancer", json!({ "provisioning_status": "ERROR" }));
     world.refuses("web", "in ERROR");
@@ -38,7 +42,7 @@ fn f14_a_stuck_balancer_is_waited_for_and_is_no_failure() {
         assert_eq!(pass.writes, writes);
     }
     world.state().fate = None;
-    assert_eq!(world.apply(&[]).writes, ["create floating"]);
+    assert_eq!(world.apply(&[]).writes, BUILD[1..]);
 }
 
 #[test]
@@ -54,46 +58,81 @@ fn a_write_that_meets_someone_elses_is_no_failure() {
 }
 
 #[test]
-fn f14_a_refused_create_is_not_repeated_until_an_input_changes() {
+fn a_refused_child_leaks_nothing_and_is_tried_again() {
+    for kind in ["pool", "member", "monitor", "listener"] {
+        let mut world = World::new();
+        world.annotate("web", &[("enable-health-monitor", "true")]);
+        world.state().refuse = Some((kind, ErrorKind::Quota));
+        world.pass("web").failed("refused");
+        assert_eq!(world.pass("web").failed("refused").writes.len(), 1);
+        world.delete("web");
+        world.assert_empty();
+    }
+}
+
+#[test]
+fn a_monitor_that_nobody_asked_for_blocks_nothing() {
     let mut world = World::new();
-    world.state().refuse = Some(("listener", ErrorKind::Invalid));
-    world.pass("web").failed("refused");
-    world.refuses("web", "not asking again");
+    world.make_local();
+    world.state().refuse = Some(("monitor", ErrorKind::Quota));
+    assert!(world.pass("web").warned("LoadBalancerNoHealthMonitor").is_done());
+    assert_eq!(world.address("web"), world.one("floating")["floating_ip_address"]);
     world.state().refuse = None;
-    let writes = world.apply(&[("connection-limit", "5")]).writes;
-    assert_eq!(writes[..2], ["create balancer", "create pool"]);
+    assert_eq!(world.apply(&[]).writes, ["create monitor"]);
 }
 
 #[test]
-fn f14_the_port_of_a_refused_create_is_named_and_no_port_is_deleted() {
+fn a_failed_balancer_goes_only_once_its_id_has_left_the_service() {
     let mut world = World::new();
-    world.state().refuse = Some(("listener", ErrorKind::Invalid));
-    world.state().meanwhile = Some(|state| {
-        state.add_vip_port("leaked-long-ago")["created_at"] = "2020-01-01T00:00:00Z".into();
-        state.add_vip_port("theirs");
-        state.add("balancer", json!({ "id": "theirs" }));
-    });
-    let pass = world.pass("web");
-    assert_eq!(pass.writes, ["create balancer"]);
-    pass.warned("LoadBalancerLeftover").warned("Look at octavia-lb-never-made,");
+    world.state().fate = Some("ERROR");
+    world.pass("web");
+    world.state().fate = None;
+    let id = world.one("balancer")["id"].as_str().unwrap().to_owned();
+    world.annotate("web", &[(ID, &id)]);
+    world.api_is_down = true;
+    world.refuses("web", "cannot remove the annotation");
+    world.api_is_down = false;
+    world.converge("web");
 }
 
 #[test]
-fn f14_a_refusal_that_left_no_port_spares_the_port_of_a_create_under_way() {
+fn no_more_than_two_balancers_are_asked_for_at_once() {
     let mut world = World::new();
-    world.state().refuse = Some(("listener", ErrorKind::Invalid));
-    world.state().leaks_nothing = true;
-    world.state().meanwhile = Some(|state| _ = state.add_vip_port("under-way"));
-    assert_eq!(world.pass("web").writes, ["create balancer"]);
+    (1..5).for_each(|n| world.add_service(&format!("web{n}"), 80));
+    world.state().creates_hang = true;
+    let (reporter, _reports) = Reporter::channel();
+    let (cluster, permit) = (Default::default(), world.permit.clone());
+    let batch = Batch { services: Vec::new(), cluster, permit, reporter };
+    let scopes: Vec<_> = world.cluster.services.iter().map(|s| world.scope(s)).collect();
+    let passes = scopes.iter().map(|scope| reconcile(&world.cloud, scope, &batch, &world.memory));
+    assert!(join_all(passes).now_or_never().is_none());
+    assert_eq!(world.state().writes, ["create balancer"; 2]);
 }
 
 #[test]
-fn f14_after_a_full_quota_the_children_go_apart() {
-    let mut world = World::new();
-    world.state().refuse = Some(("pool", ErrorKind::Quota));
-    assert_eq!(world.pass("web").writes, ["create balancer"]);
-    assert_eq!(world.pass("web").writes, ["create balancer", "create pool"]);
-    assert_eq!(world.pass("web").writes, ["create pool"]);
+fn a_balancer_that_appears_long_after_its_create_is_looked_for() {
+    let unanswered = || {
+        let mut world = World::new();
+        world.state().fail = Some((1, ErrorKind::OutcomeUnknown));
+        world.pass("web").failed("injected");
+        world
+    };
+    let appear = |world: &World| {
+        let tags = [WEB, "kube_cluster_id_here"];
+        let late = json!({ "name": WEB, "tags": tags, "vip_subnet_id": "v4" });
+        world.state().create("balancer", late).unwrap();
+    };
+    let mut world = unanswered();
+    assert!(world.pass("web").asks_for_another);
+    appear(&world);
+    assert_eq!(world.pass("web").writes, ["delete balancer"]);
+
+    let mut world = unanswered();
+    world.web().intent = Intent::Remove;
+    assert!(matches!(world.pass("web").outcome, Outcome::Waiting { .. }));
+    appear(&world);
+    world.pass("web");
+    world.assert_empty();
 }
 
 #[test]
@@ -146,15 +185,6 @@ fn no_write_follows_the_loss_of_the_permit() {
         assert!(world.pass("web").failed("lease").writes.len() <= checks);
         assert_eq!(world.pass("web").writes, NONE);
     }
-}
-
-#[test]
-fn a_create_costs_six_calls_and_its_polls_and_an_idle_pass_five() {
-    let mut world = World::new();
-    let (create, polls) = (world.pass("web"), 1);
-    assert_eq!(create.reads + create.writes.len(), 6 + polls);
-    let idle = world.pass("web");
-    assert_eq!((idle.reads, idle.writes.len()), (5, 0));
 }
 
 #[test]

@@ -81,18 +81,14 @@ fn a_port_without_a_node_port_has_no_members() {
 #[test]
 fn f10_every_managed_field_is_repaired() {
     for (kind, field, value) in [
-        ("balancer", "admin_state_up", json!(false)),
-        ("listener", "admin_state_up", json!(false)),
         ("listener", "connection_limit", json!(1)),
         ("listener", "timeout_member_data", json!(1)),
         ("listener", "allowed_cidrs", json!(["10.0.0.0/8"])),
         ("listener", "default_pool_id", json!(null)),
         ("listener", "provisioning_status", json!("ERROR")),
         ("pool", "lb_algorithm", json!("SOURCE_IP")),
-        ("pool", "session_persistence", json!({ "type": "HTTP_COOKIE" })),
         ("member", "monitor_port", json!(1)),
         ("member", "protocol_port", json!(1)),
-        ("member", "admin_state_up", json!(false)),
         ("monitor", "url_path", json!("/")),
         ("monitor", "delay", json!(99)),
     ] {

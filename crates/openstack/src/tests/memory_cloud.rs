@@ -1,7 +1,7 @@
 //! Octavia and Neutron in memory: what they hold, and how it reads.
 
 use std::{
-    sync::{Mutex, MutexGuard},
+    sync::{Arc, Mutex, MutexGuard, OnceLock},
     time::Duration,
 };
 
@@ -33,8 +33,15 @@ pub struct State {
     pub broken: Option<&'static str>,
     /// Creating this kind fails with this error.
     pub refuse: Option<(&'static str, ErrorKind)>,
-    /// A refused balancer leaves no port, as in a cloud that has mended that.
-    pub leaks_nothing: bool,
+    /// Updating this kind fails with this error, if the request has this field.
+    pub refuse_update: Option<(&'static str, &'static str, ErrorKind)>,
+    /// The write with this number fails, and is not made.
+    pub fail: Option<(usize, ErrorKind)>,
+    /// `dead` is set once the write with this number is made.
+    pub kill: Option<usize>,
+    pub dead: Arc<OnceLock<()>>,
+    /// No create of a balancer is ever answered.
+    pub creates_hang: bool,
     /// What a PENDING balancer turns into, if not ACTIVE.
     pub fate: Option<&'static str>,
     /// Objects with this value in this field end up in ERROR, under an ACTIVE balancer.
@@ -78,6 +85,9 @@ impl State {
     pub fn all(&self, kind: &str) -> Vec<Value> {
         let render = |object: &Value| {
             let (mut object, id) = (object.clone(), text(&object["id"]));
+            if let Some(balancer) = object.get("loadbalancer_id").cloned() {
+                object["loadbalancers"] = json!([{ "id": balancer }]);
+            }
             match kind {
                 "pool" => {
                     object["listeners"] = self.with("listener", "default_pool_id", id).into();
@@ -108,6 +118,9 @@ impl State {
         self.serial += 1;
         if object["id"].is_null() {
             object["id"] = format!("{kind}-{}", self.serial).into();
+        }
+        if object["project_id"].is_null() {
+            object["project_id"] = OURS.into();
         }
         let time = jiff::Timestamp::from_second(self.serial.into()).unwrap();
         merge(&mut object, &json!({ "kind": kind, "created_at": time.to_string() }));
@@ -141,6 +154,10 @@ impl Cloud for MemoryCloud {
         Ok(Version(2, minor?))
     }
 
+    async fn project(&self) -> Result<Option<String>, Error> {
+        Ok(Some(OURS.into()))
+    }
+
     async fn fetch(&self, resource: Resource<'_>, id: &str) -> Result<Option<Value>, Error> {
         if self.state().foreign == Some(id) {
             return Err(Error::new(ErrorKind::Forbidden, "403"));
@@ -164,11 +181,20 @@ impl Cloud for MemoryCloud {
         if matches!(request, Request::Update { id, .. } if self.state().stalls == Some(id)) {
             std::future::pending::<()>().await;
         }
+        if matches!(request, Request::Create(Resource::LoadBalancer, _))
+            && self.state().creates_hang
+        {
+            self.state().writes.push("create balancer".into());
+            std::future::pending::<()>().await;
+        }
         let mut state = self.state();
         if let Some(happen) = state.meanwhile.take() {
             happen(&mut state);
         }
         let answer = state.write(request).map_err(|(kind, why)| Error::new(kind, why));
+        if state.kill == Some(state.writes.len()) {
+            state.dead.get_or_init(|| ());
+        }
         if state.lose == Some(state.writes.len()) {
             return Err(Error::new(ErrorKind::OutcomeUnknown, "the answer was lost"));
         }
@@ -180,6 +206,8 @@ impl Cloud for MemoryCloud {
     }
 }
 
+/// Our project. Its user is shown the others too, as one with the role `admin` is.
+const OURS: &str = "ours";
 pub const PENDING: &str = "PENDING_UPDATE";
 
 pub fn kind(resource: Resource<'_>) -> &'static str {

@@ -21,28 +21,20 @@ impl State {
             Request::Untag { .. } => ("untag", "port"),
         };
         self.writes.push(format!("{verb} {what}"));
+        if let Some((_, error)) = self.fail.filter(|(nth, _)| *nth == self.writes.len()) {
+            return Err((error, "an injected fault"));
+        }
         let before = self.objects.clone();
         let answer = self.apply(request);
         if answer.is_err() {
             let half_made = what == "balancer" && self.objects.len() > before.len();
             self.objects = before;
-            if half_made && !self.leaks_nothing {
-                self.add_vip_port("never-made");
+            if half_made {
+                // Octavia makes the port before it has stored the balancer.
+                self.add("port", json!({ "name": "octavia-lb-never-made" }));
             }
         }
         answer
-    }
-
-    /// The port that Octavia makes before it has stored the balancer.
-    pub fn add_vip_port(&mut self, balancer: &str) -> &mut Value {
-        let (name, fixed) = (
-            format!("octavia-lb-{balancer}"),
-            json!({ "subnet_id": "v4", "ip_address": "10.6.9.9" }),
-        );
-        self.add("port", json!({ "name": name, "device_owner": "Octavia", "fixed_ips": [fixed] }));
-        let port = self.objects.last_mut().unwrap();
-        port["created_at"] = jiff::Timestamp::now().to_string().into();
-        port
     }
 
     /// Removes an object with all below it.
@@ -151,6 +143,11 @@ impl State {
         let rivals = self.with("floating", "port_id", body["port_id"].as_str().unwrap_or("-"));
         require(rivals.iter().all(|rival| rival["id"] == id), Conflict, "the port has one")?;
         require(old["unroutable"].is_null(), NotFound, "no router leads there")?;
+        if let Some((what, field, error)) = self.refuse_update {
+            require(old["kind"] != what || body[field].is_null(), error, "refused an update")?;
+        }
+        let stated = old["kind"] != "pool" || body["admin_state_up"].is_boolean();
+        require(stated, Invalid, "ovn fails a pool whose update has no admin_state_up")?;
         self.lock(&old)?;
         let object = self.find(id).unwrap();
         merge(object, body);
@@ -265,6 +262,7 @@ impl State {
 
     fn take_address(&mut self, subnet: &Value, address: &mut Value) -> Answer<()> {
         self.serial += 1;
+        require(address.is_null() || subnet["ipv6_address_mode"].is_null(), Invalid, "SLAAC")?;
         if address.is_null() {
             let range: IpNet = text(&subnet["cidr"]).parse().unwrap();
             let host: IpAddr = range.hosts().nth(1000 + self.serial as usize).unwrap();

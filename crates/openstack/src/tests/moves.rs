@@ -1,5 +1,6 @@
 //! A Service that names another balancer.
 
+use kubelane_controller::Intent;
 use serde_json::json;
 
 use super::{
@@ -69,8 +70,8 @@ fn a_balancer_that_was_left_behind_before_a_takeover_is_only_named() {
     world.web().ingress = world.service("api").ingress.clone();
     world.apply(&[(ID, &host)]);
     assert_eq!(world.apply(&[]).warned("LoadBalancerLeftover").warned(text(&old)).writes, NONE);
-    world.delete("web");
-    assert_eq!(world.one("balancer")["id"], host);
+    world.delete("web").warned("nothing proves that");
+    assert_eq!(world.column("balancer", "id"), json!([old, host]));
 }
 
 #[test]
@@ -85,5 +86,19 @@ fn a_namesake_of_another_cluster_is_no_leftover() {
         let host = add_host(&mut world);
         world.apply(&[(ID, &host)]);
         assert_eq!(world.column("balancer", "tags")[0], json!(tags));
+    }
+}
+
+#[test]
+fn an_adopted_balancer_that_still_serves_goes_with_a_service_that_names_another() {
+    for nth in 1..3 {
+        let mut world = World::new();
+        world.inherit(WEB, &[WEB]);
+        world.annotate("web", &[(ID, "no-such")]);
+        world.web().intent = Intent::Remove;
+        world.state().lose = Some(nth);
+        world.pass("web");
+        world.delete("web");
+        world.assert_empty();
     }
 }

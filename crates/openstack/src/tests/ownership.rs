@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{
     memory_cloud::text,
-    world::{NONE, WEB, World, assert_has},
+    world::{BUILD, NONE, WEB, World, assert_has},
 };
 use crate::{
     names,
@@ -51,7 +51,7 @@ fn f1_a_namesake_of_another_cluster_is_neither_adopted_nor_deleted() {
             world.tamper("member", json!({ "address": "10.9.0.1" }));
         }
         let theirs = world.state().objects.clone();
-        assert_eq!(world.apply(&[]).writes, ["create balancer", "create floating"]);
+        assert_eq!(world.apply(&[]).writes, BUILD);
         world.delete("web");
         assert_eq!(world.state().objects, theirs);
     }
@@ -87,7 +87,7 @@ fn f1_without_tags_the_description_carries_the_cluster_id() {
     world.apply(&[]);
     world.cluster.id = "there".into();
     world.add_service("web", 80);
-    assert_eq!(world.apply(&[]).writes, ["create balancer", "create floating"]);
+    assert_eq!(world.apply(&[]).writes, BUILD);
 }
 
 #[test]
@@ -257,7 +257,7 @@ fn a_service_that_changes_type_and_back_starts_afresh() {
     world.converge("web");
     assert!(world.web().annotations.is_empty());
     (world.web().intent, world.web().ingress) = (Intent::Ensure, Vec::new());
-    assert_eq!(world.apply(&[]).writes, ["create balancer", "create floating"]);
+    assert_eq!(world.apply(&[]).writes, BUILD);
 }
 
 #[test]

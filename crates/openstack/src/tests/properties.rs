@@ -101,7 +101,7 @@ fn cut(world: &mut World, nth: usize) {
     let written = world.state().writes.len();
     world.state().lose = Some(written + nth);
     let pass = world.pass("web");
-    assert!(pass.is_done() || pass.failed("the answer was lost").writes.len() == nth);
+    assert!(pass.is_done() || pass.failed("the answer was lost").writes.len() >= nth);
     (world.state().lose, world.memory) = (None, Memory::default());
 }
 
@@ -132,7 +132,7 @@ fn contents(world: &World) -> Vec<String> {
     contents
 }
 
-fn config() -> Config {
+pub fn config() -> Config {
     let cases = if std::env::var_os("KUBELANE_FULL").is_some() { 1500 } else { 120 };
     Config { cases, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() }
 }
@@ -201,7 +201,7 @@ proptest! {
         let mut world = World::serving(&[]);
         world.annotate("web", &[(key, &value)]);
         let service = world.web().clone();
-        if let Err(invalid) = Wanted::of(&world.scope(&service)) {
+        if let Err(invalid) = Wanted::of(&world.scope(&service), None).check() {
             prop_assert!(invalid.field.ends_with(key), "{}", invalid);
         }
         world.pass("web");

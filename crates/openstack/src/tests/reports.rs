@@ -51,7 +51,7 @@ fn a_preview_lists_a_refusal_beside_the_other_plans_but_fails_with_the_cloud() {
     let scopes: Vec<_> =
         world.cluster.services.iter().map(|service| world.scope(service)).collect();
     let found = preview(&world.cloud, &scopes).now_or_never().unwrap().unwrap();
-    assert_eq!((found.refusals[0].0.name(), found.changes.len()), ("web", 2));
+    assert_eq!((found.refusals[0].0.name(), found.changes.len()), ("web", 5));
     world.state().broken = Some("balancer");
     assert!(preview(&world.cloud, &scopes).now_or_never().unwrap().is_err());
 }
@@ -96,6 +96,13 @@ fn the_provider_reloads_groups_sharers_and_writes_its_metrics() {
     assert!(together(&mut world));
     world.annotate("api", &[(ID, "-")]);
     assert!(!together(&mut world));
+
+    assert_eq!(provider.node_labels(Some(world.web())), Some(Vec::new()));
+    write("node-selector=edge");
+    provider.reload().unwrap();
+    assert_eq!(provider.node_labels(Some(world.web())), Some(vec!["edge".into()]));
+    world.annotate("web", &[("node-selector", "rack=r1, fast")]);
+    assert_eq!(provider.node_labels(Some(world.web())), Some(vec!["rack".into(), "fast".into()]));
 
     let mut page = Page::default();
     provider.write_metrics(&mut page);

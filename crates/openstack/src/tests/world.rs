@@ -30,6 +30,8 @@ pub struct World {
     pub classes: BTreeMap<String, Placement>,
     pub memory: Memory,
     pub permit: Permit,
+    /// Whether an annotation that a write relies on fails to land.
+    pub api_is_down: bool,
 }
 
 /// What one pass did and said.
@@ -40,6 +42,7 @@ pub struct Pass {
     pub writes: Vec<String>,
     pub reads: usize,
     pub warnings: Vec<String>,
+    pub asks_for_another: bool,
 }
 
 impl Pass {
@@ -77,6 +80,7 @@ impl World {
             classes: BTreeMap::new(),
             memory: Memory::default(),
             permit: Permit::new(|| Ok(())),
+            api_is_down: false,
         };
         world.state().version = Some(30);
         for (id, network, cidr, tags) in [
@@ -119,7 +123,7 @@ impl World {
         }));
         let fixed = json!([{ "subnet_id": "v4", "ip_address": v4 }, { "subnet_id": "v6", "ip_address": v6 }]);
         let (id, server) = (format!("port{n}"), format!("server{n}"));
-        let port = json!({ "id": id, "device_id": server, "fixed_ips": fixed, "security_groups": ["default"] });
+        let port = json!({ "id": id, "device_id": server, "network_id": "k8s", "fixed_ips": fixed, "security_groups": ["default"] });
         self.state().add("port", port);
     }
 
@@ -180,7 +184,8 @@ impl World {
         let foreseen = preview(&self.cloud, &scopes).now_or_never().unwrap();
         assert_eq!(self.state().writes.len(), written, "a preview wrote");
 
-        let (reporter, mut reports) = Reporter::channel();
+        let (reporter, mut reports) =
+            if self.api_is_down { Reporter::refusing() } else { Reporter::channel() };
         let (cluster, permit) = (Arc::default(), self.permit.clone());
         let batch = Batch { services: Vec::new(), cluster, permit, reporter };
         self.state().reads = 0;
@@ -190,13 +195,22 @@ impl World {
             let state = self.state();
             (state.reads, state.writes[written..].to_vec())
         };
-        let mut pass = Pass { outcome, changes: Vec::new(), writes, reads, warnings: Vec::new() };
+        let mut pass = Pass {
+            outcome,
+            changes: Vec::new(),
+            writes,
+            reads,
+            warnings: Vec::new(),
+            asks_for_another: false,
+        };
         while let Ok(report) = reports.try_recv() {
             match report {
                 Report::Changing(change) => pass.changes.push(change),
                 Report::Warn { reason, message, .. } => {
                     pass.warnings.push(format!("{reason}: {message}"))
                 }
+                Report::Revisit { .. } => pass.asks_for_another = true,
+                Report::Annotate { .. } if self.api_is_down => {}
                 Report::Annotate { key, value: Some(value), .. } => {
                     drop(service.annotations.insert(key, value))
                 }
@@ -280,6 +294,13 @@ impl World {
             .add("floating", json!({ "floating_ip_address": address, "description": "mine" }));
     }
 
+    /// Both nodes go, and nodes 3 and 4 come.
+    pub fn replace_nodes(&mut self) {
+        self.cluster.nodes.clear();
+        self.add_node(3);
+        self.add_node(4);
+    }
+
     pub fn address(&mut self, name: &str) -> String {
         published(self.service(name))[0].to_string()
     }
@@ -310,12 +331,17 @@ impl World {
 
     #[track_caller]
     pub fn assert_empty(&self) {
-        let given = |object: &Value| ["subnet", "network", "port"].contains(&text(&object["kind"]));
+        let given = |object: &Value| {
+            ["subnet", "network"].contains(&text(&object["kind"])) || !object["device_id"].is_null()
+        };
         let left: Vec<_> = self.state().objects.iter().filter(|o| !given(o)).cloned().collect();
         assert_eq!(left, [] as [Value; 0]);
     }
 }
 
+/// The writes that give a Service with one port its balancer and its address.
+pub const BUILD: [&str; 5] =
+    ["create balancer", "create pool", "set members", "create listener", "create floating"];
 pub const NONE: [&str; 0] = [];
 
 pub fn port(protocol: Protocol, port: u16) -> Port {

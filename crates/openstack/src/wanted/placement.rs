@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{scope::Scope, settings::Placement};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Networks {
     pub vip_port: Option<String>,
     pub vip_subnet: Option<String>,
@@ -16,8 +16,9 @@ pub struct Networks {
     pub floating_subnet: FloatingSubnet,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub enum FloatingSubnet {
+    #[default]
     Any,
     Id(String),
     Matching(Matcher),
