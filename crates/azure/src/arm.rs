@@ -161,7 +161,7 @@ impl Arm {
         if self.connection.azure_stack {
             return Ok(Vec::new());
         }
-        let id = ResourceId::provider(&self.connection.subscription, "Microsoft.Compute");
+        let id = ResourceId::provider(&self.connection.network_subscription, "Microsoft.Compute");
         let call = Call::new(self, &id, "get");
         let ask = || {
             call.observe(async {

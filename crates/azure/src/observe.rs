@@ -9,14 +9,14 @@ use crate::{
     arm::Arm,
     observed::{Observed, Read},
     plan::machines::INSTANCES,
-    scope::Scope,
+    scope::{INTERFACES, Scope},
     settings::Settings,
 };
 
 pub async fn read(arm: &Arm, observed: &mut Observed, reads: Vec<Read>) {
     let fetch = async |read: Read| {
         let result = match &read {
-            Read::One(id) => arm.get(id).await.map(Vec::from_iter),
+            Read::One(id) | Read::Named(id) => arm.get(id).await.map(Vec::from_iter),
             Read::List(id)
                 if id.is_kind(INSTANCES)
                     && id.as_str().to_lowercase().contains("/virtualmachinescalesets/") =>
@@ -33,6 +33,19 @@ pub async fn read(arm: &Arm, observed: &mut Observed, reads: Vec<Read>) {
     for (read, result) in join_all(reads.into_iter().map(fetch)).await {
         observed.record(read, result);
     }
+}
+
+/// Reads again after a round of writes. The long lists of machines are read only if asked, since
+/// each write to a machine has put its own result in them.
+pub async fn refresh(arm: &Arm, observed: &mut Observed, with_machines: bool) {
+    let mut reads = observed.reads();
+    reads.retain(|read| {
+        with_machines
+            || !matches!(read, Read::List(id) if id.is_kind(INSTANCES) || id.is_kind(INTERFACES))
+    });
+    read(arm, observed, reads).await;
+    let doubts = observed.doubts();
+    read(arm, observed, doubts).await;
 }
 
 /// Reads until `view` has all that it asks for.

@@ -15,6 +15,11 @@ pub struct Observed {
     /// By path, in lower case.
     readings: BTreeMap<String, (Read, Result<Found, Error>)>,
     pub zones: Option<Result<Vec<String>, Error>>,
+    /// The resources that were asked for by name, and whether that got an answer.
+    named: BTreeMap<ResourceId, Result<(), Error>>,
+    /// Whether a resource should be in its list, by our own writes and reads. None if a write has
+    /// shown that the list cannot be trusted on it.
+    expected: BTreeMap<ResourceId, Option<bool>>,
 }
 
 /// Resources by name, in lower case.
@@ -30,6 +35,8 @@ pub struct Resource {
 pub enum Read {
     One(ResourceId),
     List(ResourceId),
+    /// One resource of a list that has been read. ARM's lists can lag minutes behind a write.
+    Named(ResourceId),
     /// Those of a region.
     Zones(String),
 }
@@ -44,11 +51,44 @@ impl Observed {
         self.readings.values().map(|(read, _)| read.clone()).collect()
     }
 
+    pub fn named(&self, id: &ResourceId) -> Option<&Result<(), Error>> {
+        self.named.get(id)
+    }
+
+    /// Notes how a write has left a resource: there, gone, or in doubt.
+    pub fn expect(&mut self, id: &ResourceId, is_there: Option<bool>) {
+        if is_there == Some(false) {
+            self.replace(id, None);
+        }
+        let expected = self.expected.entry(id.clone()).or_insert(is_there);
+        *expected = expected.and(is_there);
+    }
+
+    /// The reads that settle where a list disagrees with what is expected of it.
+    pub fn doubts(&self) -> Vec<Read> {
+        let is_in_doubt = |(id, is_there): &(&ResourceId, &Option<bool>)| {
+            matches!(self.readings.get(&self.place(id).0), Some((Read::List(_), Ok(_))))
+                && **is_there != Some(self.body(id).is_some())
+        };
+        self.expected.iter().filter(is_in_doubt).map(|(id, _)| Read::Named(id.clone())).collect()
+    }
+
     pub fn record(&mut self, read: Read, result: Result<Vec<Value>, Error>) {
-        let (Read::One(path) | Read::List(path)) = &read else {
-            let zone = |zone: &Value| zone.as_str().map(str::to_owned);
-            self.zones = Some(result.map(|zones| zones.iter().filter_map(zone).collect()));
-            return;
+        let path = match &read {
+            Read::One(path) | Read::List(path) => path,
+            Read::Named(id) => {
+                let answered = result.map(|mut found| {
+                    self.expect(id, Some(!found.is_empty()));
+                    self.replace(id, found.pop());
+                });
+                self.named.insert(id.clone(), answered);
+                return;
+            }
+            Read::Zones(_) => {
+                let zone = |zone: &Value| zone.as_str().map(str::to_owned);
+                self.zones = Some(result.map(|zones| zones.iter().filter_map(zone).collect()));
+                return;
+            }
         };
         let resource = |body: Value| {
             let text = || format!("reading {path}: a resource in the answer has no valid id");
@@ -58,6 +98,11 @@ impl Observed {
         };
         let found = result.and_then(|bodies| bodies.into_iter().map(resource).collect());
         self.readings.insert(path.as_str().to_ascii_lowercase(), (read, found));
+    }
+
+    /// Whether a read has been made that would show the resource.
+    pub fn covers(&self, id: &ResourceId) -> bool {
+        self.readings.contains_key(&self.place(id).0)
     }
 
     pub fn body(&self, id: &ResourceId) -> Option<&Value> {
@@ -72,6 +117,9 @@ impl Observed {
 
     /// Replaces or removes a resource in the reading that covers it.
     pub fn replace(&mut self, id: &ResourceId, body: Option<Value>) {
+        if body.is_none() {
+            self.named.insert(id.clone(), Ok(()));
+        }
         let Some((found, name)) = self.found_mut(id) else { return };
         match body {
             Some(body) => found.insert(name, Resource { id: id.clone(), body }),

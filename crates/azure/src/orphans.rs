@@ -1,7 +1,6 @@
 //! Finds what bears this cluster's marks and belongs to no Service.
 //!
-//! These are reported and not deleted: the Service may be on its way back from a backup, and an
-//! address that is released is lost for good.
+//! This is the report. `plan::orphans` closes what can be closed without losing an address.
 
 use std::collections::BTreeSet;
 
@@ -79,7 +78,7 @@ pub fn orphans(scope: &Scope) -> Result<Vec<Orphan>, Error> {
 
     if let Some(group) = scope.security_group()? {
         for address in Claims::of(scope, &survey, &[]).strays(&Group::read(&group.body)) {
-            let detail = "on no frontend; it goes with the next write of the group";
+            let detail = "on no frontend in this resource group; it may be another cluster's";
             report(security::DESTINATION, address.to_string(), detail);
         }
         for rule in group.body.items(security::RULES) {
@@ -89,7 +88,7 @@ pub fn orphans(scope: &Scope) -> Result<Vec<Orphan>, Error> {
                 report(
                     security::RULE,
                     rule.name().into(),
-                    "made by Kubernetes 1.28 or older, and no longer kept up",
+                    "made by Kubernetes 1.28 or older; it goes when its Service's rules change",
                 );
             }
         }

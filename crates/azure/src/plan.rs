@@ -5,13 +5,15 @@
 //! would.
 
 mod address;
-mod balancer;
+pub mod balancer;
 mod departure;
+mod lessons;
 mod limits;
 pub mod link;
 pub mod machines;
 pub mod membership;
-mod nodes;
+pub mod nodes;
+mod orphans;
 mod placement;
 mod pools;
 pub mod public_ip;
@@ -20,26 +22,33 @@ pub mod security;
 mod selection;
 pub mod survey;
 pub mod task;
+mod upgrade;
 
 use std::{
+    cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
 };
 
 use departure::{Departures, Phase};
 use kubelane_controller::{Ingress, Intent, Outcome, Service};
-use kubelane_rest::ErrorKind;
+use kubelane_rest::Error;
+pub use lessons::{Landed, Lessons};
 use limits::Ledger;
 use nodes::Nodes;
 use placement::Placer;
-use survey::Survey;
+use serde_json::{Value, json};
+use survey::{Frontend, Survey};
 use task::{Past, Task};
 
 use crate::{
     arm::ResourceId,
     failure::{Failure, Warning},
-    scope::Scope,
-    step::{Step, What},
+    json::field,
+    names,
+    scope::{BALANCERS, Scope},
+    step::Step,
+    tags::{self, Tags},
     wanted::{Pin, Wanted},
 };
 
@@ -55,23 +64,11 @@ pub struct Plan {
     /// Services that wait for membership: for a first member of a pool, or for the last to leave a
     /// balancer.
     pub awaiting: BTreeMap<String, ResourceId>,
+    /// Services that are ready, and have a public IP to release once this balancer has gone.
+    pub unfinished: BTreeMap<String, ResourceId>,
     pub pasts: BTreeMap<String, Past>,
     /// The resource groups of its own choosing in which a Service has something.
     pub groups: BTreeMap<String, BTreeSet<String>>,
-}
-
-/// What a batch has learnt from its earlier rounds.
-#[derive(Default)]
-pub struct Lessons {
-    pub pasts: BTreeMap<String, Past>,
-    /// Resources for which Azure refused a write that was no Service's, or a deletion.
-    pub stubborn: BTreeSet<ResourceId>,
-    /// Failed resources that are to be put back as they were.
-    pub restored: BTreeSet<ResourceId>,
-    /// What is no longer worth waiting for. None stands for everything.
-    pub awaited: Option<BTreeSet<ResourceId>>,
-    /// This process has read the balancers before.
-    pub had_access: bool,
 }
 
 pub struct Context<'a> {
@@ -79,35 +76,93 @@ pub struct Context<'a> {
     survey: &'a Survey<'a>,
     nodes: &'a Nodes<'a>,
     lessons: &'a Lessons,
+    warnings: RefCell<Vec<(String, Warning)>>,
 }
 
 pub fn plan(scope: &Scope, services: &[&Service], lessons: &Lessons) -> Plan {
     let mut plan = Plan::default();
     // Asked for now, so that the first round of reads has all that is always needed.
     let _ = (scope.security_group(), scope.public_ips(&scope.settings.resource_group));
-    let survey = match Survey::of(scope) {
+    let survey = match confirm_balancers(scope, services).and_then(|()| Survey::of(scope)) {
         Ok(survey) => survey,
+        // Even an empty status does not prove that a Service has nothing: a change of type wipes it.
         Err(error) => {
-            // An empty status proves little: a change of the Service's type wipes it.
-            let never = matches!(error.kind(), ErrorKind::Forbidden | ErrorKind::NotFound)
-                && !lessons.had_access;
-            for service in services {
-                let unborn =
-                    never && service.intent == Intent::Remove && service.ingress.is_empty();
-                let failed = Failure::from(error.clone()).into();
-                plan.done
-                    .insert(service.uid.clone(), if unborn { Outcome::Removed } else { failed });
-            }
+            let failure = Failure::from(error);
+            plan.refusals = services.iter().map(|s| (s.uid.clone(), failure.clone())).collect();
             return plan;
         }
     };
+    upgrade::hold(scope, &survey, services, &mut plan);
+    if !plan.refusals.is_empty() || !plan.awaiting.is_empty() {
+        return plan;
+    }
+    // With no status, only its frontend tells where a Service is open. So it goes in a plan of its
+    // own, which shuts the security group first.
+    let mut unpublished = services.to_vec();
+    unpublished.retain(|service| {
+        let stamp = names::stamp(service);
+        let is_open = |frontend: &Frontend| frontend.users().any(|user| *user == stamp);
+        service.intent == Intent::Remove
+            && service.ingress.is_empty()
+            && survey.stamped(&stamp).any(is_open)
+    });
+    let services = if unpublished.is_empty() { services } else { &unpublished };
     let nodes = Nodes::of(scope, survey.balancers);
-    let context = Context { scope, survey: &survey, nodes: &nodes, lessons };
+    let warnings = RefCell::default();
+    let context = Context { scope, survey: &survey, nodes: &nodes, lessons, warnings };
     let tasks = tasks(&context, services, &mut plan);
     if plan.refusals.is_empty() {
         stages(&context, &tasks, &mut plan);
     }
+    plan.warnings.append(&mut context.warnings.borrow_mut());
     plan
+}
+
+/// No finalizer goes on the word of a list alone.
+fn confirm_balancers(scope: &Scope, services: &[&Service]) -> Result<(), Error> {
+    if services.iter().all(|service| service.intent != Intent::Remove) {
+        return Ok(());
+    }
+    let others = scope.settings.multiple_load_balancers.iter().map(|config| config.name.as_str());
+    let stems = others.chain([scope.main_balancer()]);
+    let all = stems.flat_map(|stem| [false, true].map(|internal| names::balancer(stem, internal)));
+    // Each is asked for before any answer is judged, so that they are read side by side.
+    let found: Vec<_> =
+        all.map(|name| scope.confirm(BALANCERS, &scope.balancer_id(&name))).collect();
+    found.into_iter().try_for_each(|found| found.map(drop))
+}
+
+impl Context<'_> {
+    fn warn(&self, service: &Service, warning: Warning) {
+        self.warnings.borrow_mut().push((service.uid.clone(), warning));
+    }
+
+    /// Applies the users' tags, and returns the keys that changed. Tags that a policy has already
+    /// overruled are not sent again: the Services get a Warning.
+    fn retag<'s>(
+        &self,
+        id: &ResourceId,
+        body: &mut Value,
+        wanted: &Tags,
+        services: impl IntoIterator<Item = &'s Service>,
+    ) -> Vec<String> {
+        let mut before = json!({ "tags": body["tags"] });
+        let keys = tags::apply(body, wanted, &self.scope.settings.system_tags);
+        let is_overruled = |[sent, kept]: &[Value; 2]| {
+            keys.iter().all(|key| tags::agree(sent, body, key) && tags::agree(kept, &before, key))
+        };
+        if keys.is_empty() || !self.lessons.overruled.get(id).is_some_and(is_overruled) {
+            return keys;
+        }
+        *field(body, "tags") = before["tags"].take();
+        let (keys, kind, name) = (tags::describe(&keys), id.kind(), id.name());
+        let text =
+            format!("Azure does not keep the {keys} of {kind}/{name} as set; is there a policy?");
+        services
+            .into_iter()
+            .for_each(|service| self.warn(service, ("TagsOverruled", text.clone())));
+        Vec::new()
+    }
 }
 
 impl Plan {
@@ -180,6 +235,12 @@ fn stages(context: &Context, tasks: &[Task], plan: &mut Plan) {
     let [subnets, links] = link::ensure(context, tasks, &late, plan);
     plan.stages = vec![labels, public_ips, shut, connections, unlinked];
     let first_balancer_stage = plan.stages.len();
+    // An address cannot move until the balancer that it was the last frontend of has gone.
+    let vacating: BTreeSet<_> = vacated.iter().flat_map(Step::holds_up).collect();
+    for task in tasks.iter().filter(|task| !vacating.contains(&task.service.uid)) {
+        let last = task.frontends.iter().find(|f| f.is_spare() && task.moves_from(f));
+        plan.awaiting.extend(last.map(|f| (task.service.uid.clone(), f.balancer.id.clone())));
+    }
     plan.stages.extend([vacated, balancers, unaddressed, pools]);
 
     // The old side of a flip serves until the new one can.
@@ -188,8 +249,11 @@ fn stages(context: &Context, tasks: &[Task], plan: &mut Plan) {
         plan.awaiting
             .extend(pools::awaited(context, task).map(|id| (task.service.uid.clone(), id)));
     }
-    plan.stages.extend([security, subnets, links]);
-    if tasks.iter().any(|task| task.frontends.iter().any(|frontend| task.flips_from(frontend))) {
+    let flips = tasks.iter().any(|task| task.frontends.iter().any(|f| task.flips_from(f)));
+    // Pools are written one by one, so each Service is done as soon as its own is.
+    plan.stages.insert(plan.stages.len() - usize::from(!flips), security);
+    plan.stages.extend([subnets, links]);
+    if flips {
         let unlinked = link::remove(context, &late, plan);
         plan.stages.extend(unlinked.into_iter().chain(balancer::plan(context, tasks, &late)));
     }
@@ -206,11 +270,10 @@ fn conclude(
     plan: &mut Plan,
 ) {
     let pending = plan.pending();
-    let deserted = membership::deserted(context.scope, context.nodes);
-    let deserted = deserted.into_iter().find(|balancer| context.lessons.may_await(&balancer.id));
     for task in tasks {
         let uid = &task.service.uid;
         let stuck = stuck.remove(uid);
+        let spare = departure::spare(context.survey, task);
         let is_tidy = !pending.contains(uid) && !plan.awaiting.contains_key(uid) && stuck.is_none();
         if let Some(place) = &task.place {
             let settings = context.scope.settings;
@@ -227,14 +290,20 @@ fn conclude(
         if pending.contains(uid) || plan.awaiting.contains_key(uid) {
             continue;
         }
-        let outcome = match (&task.place, stuck, deserted) {
-            (None, Some(why), _) => Failure::blocked(why).into(),
-            (None, None, Some(balancer)) => {
+        let going = spare.map(|frontend| frontend.balancer);
+        let going = going.filter(|lb| membership::is_deserted(context.scope, context.nodes, lb));
+        if let Some(frontend) = spare.filter(|_| going.is_none()) {
+            plan.warn(task.service, [departure::kept_warning(frontend)]);
+        }
+        let outcome = match (&task.place, stuck.filter(|_| spare.is_none()), going) {
+            (None, _, Some(balancer)) => {
                 plan.awaiting.insert(uid.clone(), balancer.id.clone());
                 continue;
             }
+            (None, Some(why), None) => Failure::blocked(why).into(),
             (None, None, None) => Outcome::Removed,
-            (Some(place), stuck, _) => {
+            (Some(place), stuck, going) => {
+                plan.unfinished.extend(going.map(|balancer| (uid.clone(), balancer.id.clone())));
                 plan.warn(task.service, stuck.map(|why| ("PublicIPNotReleased", why)));
                 let own = place.fronts.iter().filter_map(|front| front.address);
                 Outcome::Ready(status(task.service, own.collect(), &place.wanted.additional))
@@ -262,18 +331,4 @@ fn unaddressed(tasks: &[Task]) -> Vec<Step> {
         wait.dependants.insert(task.service.uid.clone());
     }
     waits.into_values().collect()
-}
-
-impl Lessons {
-    /// A restored resource is written even if no Service is left to change it.
-    fn undo(&self, kind: &'static str, step: &mut Step) {
-        let id = &step.id;
-        if step.changes.is_empty() && self.restored.contains(id) && !self.stubborn.contains(id) {
-            step.note(None, What::update(kind, id.name()).detail("undoing a failed write"));
-        }
-    }
-
-    fn may_await(&self, id: &ResourceId) -> bool {
-        self.awaited.as_ref().is_some_and(|awaited| !awaited.contains(id))
-    }
 }

@@ -25,28 +25,39 @@ pub async fn preview(
 ) -> Result<Preview, Cause> {
     let mut observed = Observed::default();
     let orphans = look(arm, settings, &cluster, &mut observed, orphans).await?;
+    observed.settle();
     let (reporter, mut reports) = Reporter::channel();
     let mut services = cluster.services.clone();
     services.retain(|service| service.intent != Intent::Leave);
     services.sort_by_key(|service| service.created);
     let permit = Permit::new(|| Err(Forbidden::ReadOnly));
-    let batch = Batch { services, cluster: cluster.clone(), permit, reporter };
-    let answer = |service: &Service, outcome| batch.reporter.answer(service, outcome);
-    let mut job = Services::new(settings, &batch, Lessons::default(), &answer);
-    rehearse(arm, &mut job, &mut observed).await;
-    let current = || cluster.clone();
-    let mut upkeep = Upkeep::new(settings, &current, &batch.reporter);
-    rehearse(arm, &mut upkeep, &mut observed).await;
-    upkeep.skipped.iter().for_each(|node| tracing::warn!("left out of its pools: {node}"));
-    upkeep.outcome()?;
+    let all = Batch { services, cluster: cluster.clone(), permit, reporter };
+    let answer = |service: &Service, outcome| all.reporter.answer(service, outcome);
+    let (current, mut batch, mut lessons) = (|| cluster.clone(), all.clone(), Lessons::default());
+    // A Service that waits for membership goes on after it.
+    for cycle in 1..=CYCLES {
+        let mut job = Services::new(settings, &batch, lessons, &answer);
+        rehearse(arm, &mut job, &mut observed).await;
+        lessons = Lessons { pasts: job.take_lessons().pasts, ..Lessons::default() };
+        let awaiting = std::mem::take(&mut job.awaiting);
+        let mut upkeep = Upkeep::new(settings, &current, &all.reporter);
+        rehearse(arm, &mut upkeep, &mut observed).await;
+        upkeep.outcome()?;
+        if awaiting.is_empty() || cycle == CYCLES {
+            upkeep.skipped.iter().for_each(|node| tracing::warn!("left out of its pools: {node}"));
+            break;
+        }
+        batch.services.retain(|service| awaiting.contains_key(&service.uid));
+    }
 
     let mut preview = Preview { orphans, ..Preview::default() };
-    let name = |uid: String| batch.services.iter().find(|s| s.uid == uid).map(|s| s.name.clone());
+    let name = |uid: String| all.services.iter().find(|s| s.uid == uid).map(|s| s.name.clone());
     while let Ok(report) = reports.try_recv() {
         match report {
             Report::Changing(change) => preview.changes.push(change),
             Report::Warn { uid, message, .. } => {
-                preview.warnings.extend(name(uid).zip(Some(message)))
+                let warning = name(uid).zip(Some(message));
+                preview.warnings.extend(warning.filter(|new| !preview.warnings.contains(new)));
             }
             Report::Answer { uid, outcome: Outcome::Failed { message, .. } } => {
                 preview.refusals.extend(name(uid).zip(Some(message)));
@@ -61,16 +72,21 @@ pub async fn preview(
 async fn rehearse(arm: &Arm, job: &mut (impl Job + Send), observed: &mut Observed) {
     loop {
         match job.next(observed) {
-            Next::Read(reads) => read(arm, observed, reads).await,
+            Next::Read(reads) => {
+                read(arm, observed, reads).await;
+                observed.settle();
+            }
             Next::Apply(steps) => {
                 for step in &steps {
                     job.announce(step);
-                    job.finished(step, observed, Ok(()));
+                    job.finished(step, observed.body(&step.id), Ok(None));
                     rehearsal::apply(observed, step);
                 }
             }
-            Next::Pause => observed.settle(),
+            Next::Record(_) | Next::Pause => {}
             Next::Done => return,
         }
     }
 }
+
+const CYCLES: usize = 4;

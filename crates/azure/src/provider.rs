@@ -23,10 +23,10 @@ use crate::{
     observe::look,
     observed::Observed,
     orphans::orphans,
-    plan::membership,
+    plan::{membership, nodes},
     preview::preview,
-    reconcile::{self, Services, Turn, Upkeep},
-    scope::Scope,
+    reconcile::{self, Pace, Services, Turn, Upkeep},
+    scope::{BALANCERS, Scope},
     settings::Config,
     trace,
 };
@@ -35,6 +35,7 @@ pub struct Azure {
     source: CloudConfig,
     state: Mutex<State>,
     turn: Turn,
+    pub(crate) pace: Pace,
     requests: Arc<arm::Metrics>,
     operations: Operations,
     orphans_sought: AtomicBool,
@@ -58,6 +59,7 @@ impl Provider for Azure {
             source,
             state,
             turn: Turn::default(),
+            pace: Pace::default(),
             requests,
             operations: Operations::default(),
             orphans_sought: false.into(),
@@ -78,6 +80,24 @@ impl Provider for Azure {
         Ok(true)
     }
 
+    /// Whether or not the balancer exists, the answer proves the login, the group and the right.
+    fn check(&self) -> impl Future<Output = Result<(), Cause>> + Send {
+        async move {
+            let (config, arm) = self.current();
+            let settings = &config.settings;
+            let name = settings.load_balancer_name.as_deref().unwrap_or("kubernetes");
+            let (subscription, group) =
+                (&settings.network_subscription_id, &settings.load_balancer_resource_group);
+            arm.get(&ResourceId::new(subscription, group, BALANCERS, name)).await?;
+            Ok(())
+        }
+        .boxed()
+    }
+
+    fn node_labels(&self, _: Option<&Service>) -> Option<Vec<String>> {
+        Some(nodes::labels(&self.current().0.settings))
+    }
+
     fn needs(&self) -> Needs {
         let (config, _) = self.current();
         let balancers = &config.settings.multiple_load_balancers;
@@ -89,7 +109,8 @@ impl Provider for Azure {
         }
     }
 
-    /// Any Service may need the one security group, or move to any balancer.
+    /// Any Service may need the one security group, or move to any balancer. So there is one batch
+    /// at a time, and it leaves slow operations behind.
     fn shared(&self, _: &Service) -> Vec<String> {
         vec!["security group".into()]
     }
@@ -135,8 +156,9 @@ impl Provider for Azure {
 impl Azure {
     async fn serve(&self, batch: Batch) {
         let ((config, arm), started) = (self.current(), Instant::now());
-        self.state().memory.see(&batch.cluster);
-        let answer = |service: &Service, outcome: Outcome| {
+        self.state().memory.see(&batch.cluster, started);
+        let answer = |service: &Service, mut outcome: Outcome| {
+            self.state().memory.answered(service, &mut outcome, Instant::now());
             let removed = service.intent == Intent::Remove;
             let request =
                 if removed { "ensure_loadbalancer_deleted" } else { "ensure_loadbalancer" };
@@ -150,26 +172,28 @@ impl Azure {
             }
             batch.reporter.answer(service, outcome);
         };
-        let _turn = self.turn.lock().await;
+        let mut background = self.turn.lock().await;
         let lessons = self.state().memory.lessons(Instant::now());
         let mut job = Services::new(&config.settings, &batch, lessons, &answer);
-        let observed = reconcile::run(&arm, &mut job, &batch.permit, None).await;
-        self.state().memory.read(&config.settings, &observed);
-        self.state().memory.start_waiting(job.awaiting, Instant::now());
+        reconcile::serve(&arm, &mut job, &batch, &mut background, self.pace).await;
+        self.state().memory.served(job.take_lessons(), job.awaiting, job.salvaged, Instant::now());
     }
 
     async fn keep_up(&self, batch: Batch) -> Result<(), Cause> {
         let ((config, arm), started) = (self.current(), Instant::now());
-        self.state().memory.see(&batch.cluster);
+        self.state().memory.see(&batch.cluster, started);
         let cluster = || self.state().memory.cluster();
         let mut job = Upkeep::new(&config.settings, &cluster, &batch.reporter);
         let agenda = self.state().memory.agenda();
-        let mut observed = reconcile::run(&arm, &mut job, &batch.permit, Some(&self.turn)).await;
-        let (outcome, skipped) = (job.outcome(), job.skipped);
-        self.state().memory.read(&config.settings, &observed);
+        let mut observed =
+            reconcile::keep_up(&arm, &mut job, &batch.permit, &self.turn, self.pace).await;
+        let (outcome, now) = (job.outcome(), Instant::now());
         let is_resolved = |id: &ResourceId| membership::is_resolved(&observed, id);
-        self.state().memory.kept_up(agenda, outcome.is_ok(), is_resolved, Instant::now());
-        for node in self.state().memory.newly_skipped(skipped) {
+        let due =
+            self.state().memory.kept_up(agenda, outcome.is_ok(), job.troubles, is_resolved, now);
+        due.iter().for_each(|service| batch.reporter.revisit(service, Duration::ZERO));
+        self.state().memory.found_nodeless(&job.nodeless, now);
+        for node in self.state().memory.newly_skipped(job.skipped, now) {
             tracing::warn!("left out of its pools: {node}");
         }
         self.operations.observe(
@@ -179,7 +203,7 @@ impl Azure {
             started.elapsed(),
             outcome.is_err(),
         );
-        if !self.orphans_sought.swap(true, Relaxed) {
+        if !self.orphans_sought.swap(true, Relaxed) || job.has_closed_orphans {
             let found = look(&arm, &config.settings, &cluster(), &mut observed, orphans).await;
             for orphan in found.unwrap_or_default() {
                 tracing::warn!(
@@ -190,7 +214,13 @@ impl Azure {
                 );
             }
         }
-        Ok(outcome?)
+        outcome?;
+        job.blocked.map_or(Ok(()), Err)?;
+        // Only an error brings another run soon.
+        match self.state().memory.late_node(now) {
+            Some(why) => Err(format!("{why}; looking again").into()),
+            None => Ok(()),
+        }
     }
 
     /// A job keeps the settings that it started with.

@@ -45,6 +45,18 @@ impl<'a> Scope<'a> {
         Ok(found.get(&id.name().to_ascii_lowercase()))
     }
 
+    /// As [`Self::find`], but a resource that the list lacks is asked for by name.
+    pub fn confirm(&self, kind: &str, id: &ResourceId) -> Result<Option<&'a Resource>, Error> {
+        if let Some(found) = self.find(kind, id)? {
+            return Ok(Some(found));
+        }
+        match self.answer(self.observed.named(id), || Read::Named(id.clone())) {
+            // Nothing can have a name that Azure refuses.
+            Err(error) if error.kind() != ErrorKind::Invalid => Err(error),
+            _ => Ok(None),
+        }
+    }
+
     /// The zones of a new public IP or internal frontend.
     pub fn zones(&self) -> Result<&'a [String], Error> {
         let Settings { extended_location, azure_stack, .. } = self.settings;

@@ -23,6 +23,8 @@ pub struct Step {
     pub dependants: BTreeSet<String>,
     /// How many writes under the same top-level resource may run at once.
     pub width: usize,
+    /// The pools that a machine joins or leaves.
+    pub pools: BTreeSet<ResourceId>,
 }
 
 #[derive(Clone, Debug)]
@@ -46,6 +48,7 @@ impl Step {
             causes: BTreeMap::new(),
             dependants: BTreeSet::new(),
             width: 1,
+            pools: BTreeSet::new(),
         }
     }
 
@@ -85,6 +88,10 @@ impl Step {
 
     pub fn is_wait(&self) -> bool {
         matches!(self.verb, Verb::Wait)
+    }
+
+    pub fn is_deletion(&self) -> bool {
+        matches!(self.verb, Verb::Delete)
     }
 
     pub fn is_on_machine(&self) -> bool {

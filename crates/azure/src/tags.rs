@@ -13,11 +13,13 @@ pub type Tags = BTreeMap<String, String>;
 #[derive(Clone, Copy)]
 pub struct Mark(&'static str, Option<&'static str>);
 
-pub const SERVICES: Mark = Mark("k8s-azure-service", Some("service"));
+pub const SERVICES: Mark = Mark("k8s-azure-service", Some(EVERYDAY));
 pub const CLUSTER: Mark = Mark("k8s-azure-cluster-name", Some("kubernetes-cluster-name"));
 pub const LABEL_OWNER: Mark =
     Mark("k8s-azure-dns-label-service", Some("kubernetes-dns-label-service"));
 pub const LINK_OWNER: Mark = Mark("k8s-azure-owner-service", None);
+/// On a balancer: the stamp of the Service that left last, and the frontend that had to stay.
+pub const LAST_FRONTEND: Mark = Mark("kubelane-last-frontend", None);
 
 impl Mark {
     pub fn key(self) -> &'static str {
@@ -26,7 +28,8 @@ impl Mark {
 
     /// Empty if absent.
     pub fn of(self, body: &Value) -> &str {
-        self.keys().find_map(|key| get(body, key)).unwrap_or_default().trim()
+        let mark = |key| get(body, key).filter(|value| is_mark(key, value));
+        self.keys().find_map(mark).unwrap_or_default().trim()
     }
 
     pub fn set(self, body: &mut Value, value: &str) {
@@ -68,17 +71,22 @@ pub fn get<'a>(body: &'a Value, key: &str) -> Option<&'a str> {
 /// Returns the keys that changed.
 pub fn apply(body: &mut Value, wanted: &Tags, system: &[String]) -> Vec<String> {
     let mut changed = Vec::new();
-    for (key, value) in wanted.iter().filter(|(key, _)| !is_mark(key)) {
+    for (key, value) in wanted.iter().filter(|(key, value)| !is_mark(key, value)) {
         if !get(body, key).is_some_and(|present| same(present, value)) {
+            // A mark under the old key moves to the new one.
+            let services = SERVICES.of(body).to_owned();
+            if same(key, EVERYDAY) && !services.is_empty() {
+                set(body, SERVICES.key(), &services);
+            }
             set(body, key, value);
             changed.push(key.clone());
         }
     }
     if let Some(tags) = body.get_mut("tags").and_then(Value::as_object_mut) {
-        tags.retain(|key, _| {
+        tags.retain(|key, value| {
             let starts = |start: &String| key.to_lowercase().starts_with(&start.to_lowercase());
             let keep = system.is_empty()
-                || is_mark(key)
+                || is_mark(key, value.as_str().unwrap_or_default())
                 || system.iter().any(starts)
                 || wanted.keys().any(|wanted| same(wanted, key));
             changed.extend((!keep).then(|| key.clone()));
@@ -92,10 +100,24 @@ pub fn describe(keys: &[String]) -> String {
     format!("tags {}", keys.join(", "))
 }
 
-pub fn is_mark(key: &str) -> bool {
-    [SERVICES, CLUSTER, LABEL_OWNER, LINK_OWNER]
+pub fn is_mark(key: &str, value: &str) -> bool {
+    if same(key, EVERYDAY) {
+        let is_label = |text: &str| {
+            !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+        };
+        let is_service = |entry: &str| {
+            entry.trim().split_once('/').is_some_and(|(a, b)| is_label(a) && is_label(b))
+        };
+        return value.split(',').all(is_service);
+    }
+    [SERVICES, CLUSTER, LABEL_OWNER, LINK_OWNER, LAST_FRONTEND]
         .iter()
         .any(|mark| mark.keys().any(|k| same(k, key)))
+}
+
+/// Whether both resources have the same value for a key, or both lack it.
+pub fn agree(one: &Value, other: &Value, key: &str) -> bool {
+    get(one, key).map(str::to_lowercase) == get(other, key).map(str::to_lowercase)
 }
 
 fn set(body: &mut Value, key: &str, value: &str) {
@@ -105,3 +127,5 @@ fn set(body: &mut Value, key: &str, value: &str) {
 }
 
 pub const LONGEST_VALUE: usize = 256;
+/// Users give this key meanings of their own, so it is a mark only if it lists Services.
+const EVERYDAY: &str = "service";

@@ -1,4 +1,5 @@
-//! Runs the jobs against a cloud in memory: plan, apply, plan again, and expect nothing.
+//! Runs the jobs against a cloud in memory: plan, apply, plan again, and expect nothing. Those in
+//! `simulated` run the whole provider against the simulator instead.
 
 mod addresses;
 mod faults;
@@ -12,6 +13,8 @@ mod recorded;
 mod rules;
 mod security;
 mod selection;
+#[cfg(target_os = "linux")]
+mod simulated;
 mod view;
 mod world;
 

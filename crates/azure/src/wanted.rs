@@ -125,6 +125,13 @@ impl Wanted {
     }
 }
 
+/// The public IP prefixes that a Service names, valid or not for its families.
+pub fn prefixes(service: &Service) -> Vec<ResourceId> {
+    let notes = Annotations::of(service);
+    let keys = [PIP_PREFIX.to_owned(), format!("{PIP_PREFIX}-ipv6")];
+    keys.iter().filter_map(|key| ResourceId::parse(notes.text(key)?)).collect()
+}
+
 /// Only `true` has always meant internal. Anything close to it must not become public by mistake.
 fn is_internal(notes: &Annotations, has_internal: Option<bool>) -> Result<bool, Failure> {
     let text = match notes.raw(INTERNAL) {
@@ -201,7 +208,8 @@ fn choice(scope: &Scope, notes: &Annotations, sides: &[Side]) -> Result<Choice, 
 
 fn tag_list(notes: &Annotations, key: &str, list: &str) -> Result<Tags, Failure> {
     let (tags, malformed) = parse_tags(list);
-    let marks = tags.keys().filter(|name| key == PIP_TAGS && tags::is_mark(name));
+    let marks = tags.iter().filter(|(name, value)| key == PIP_TAGS && tags::is_mark(name, value));
+    let marks = marks.map(|(name, _)| name);
     for entry in malformed.iter().chain(marks) {
         let why = "is left out: it is not key=value, or is a tag that marks ownership";
         notes.warn("IgnoredAnnotation", annotations::invalid(key, entry, why).message);

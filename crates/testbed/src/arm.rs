@@ -143,9 +143,16 @@ impl Arm {
         self.inject(hold(false).after(count - 1).always());
     }
 
+    /// Whether a request has been left unanswered since the last [`Self::heal`].
+    pub fn is_holding(&self) -> bool {
+        self.gateway().is_holding
+    }
+
     /// Ends every fault, and closes the connections of held requests.
     pub fn heal(&self) {
-        self.gateway().faults.clear();
+        let mut gateway = self.gateway();
+        gateway.faults.clear();
+        gateway.is_holding = false;
         self.shared.healed.notify_all();
     }
 

@@ -10,6 +10,7 @@ use super::{
     Context,
     survey::{Frontend, address_of, family_of},
     task::{Site, Task, published, recorded_groups},
+    upgrade,
 };
 use crate::{
     arm::ResourceId,
@@ -41,7 +42,9 @@ pub fn public<'a>(
         Failure::blocked(format!("there is no public IP {what} in resource group {group}"))
     };
     let ip = match &side.pin {
-        Pin::Name(name) => all.get(&name.to_ascii_lowercase()).ok_or_else(|| missing(name))?,
+        Pin::Name(name) => scope
+            .confirm(PUBLIC_IPS, &scope.network_id(group, PUBLIC_IPS, name))?
+            .ok_or_else(|| missing(name))?,
         Pin::Address(address) => {
             let has_it = |ip: &&Resource| address_of(&ip.body) == Some(*address);
             all.values().find(has_it).ok_or_else(|| missing(address))?
@@ -54,7 +57,8 @@ pub fn public<'a>(
     let holder = context.survey.holder(&ip.id);
     let problem = if family_of(&ip.body) != side.family {
         format!("is not {}", side.family.as_str())
-    } else if !scope.has_our_sku(&ip.body) {
+    } else if !(scope.has_our_sku(&ip.body) || holder.is_none() && upgrade::takes(scope, task, ip))
+    {
         format!("is not of the {} SKU; upgrade it, or change loadBalancerSku", scope.sku())
     } else if let Some(user) = stranger(scope, &ip.body) {
         format!("is in use by {user}")

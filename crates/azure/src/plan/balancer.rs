@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::{
     Context,
-    departure::Departures,
+    departure::{Departure, Departures},
     membership,
-    survey::{FRONTENDS, POOLS, has_interfaces, pool_users, pools_of},
+    survey::{FRONTENDS, POOLS, last_frontend, pools},
     task::{Front, Site, Task},
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
     json::{Body, field, reference, same},
     names,
     step::{Step, Verb, What},
-    tags,
+    tags::{self, LAST_FRONTEND},
 };
 
 /// The balancers that a Service moves away from, then the others.
@@ -46,6 +46,8 @@ struct Editor<'a> {
     tasks: Vec<&'a Task<'a>>,
     body: Value,
     step: Step,
+    /// The frontends and pools that this edit adds, by list and name in lower case.
+    added: BTreeSet<(&'static str, String)>,
 }
 
 impl<'a> Editor<'a> {
@@ -59,7 +61,8 @@ impl<'a> Editor<'a> {
         let stamps =
             |task: &&'a Task| task.stamps.iter().map(|stamp| (stamp.as_str(), task.service));
         let owners = tasks.iter().flat_map(stamps).collect();
-        Self { context, id, present, owners, tasks, body, step: Step::to(id, present) }
+        let (step, added) = (Step::to(id, present), BTreeSet::new());
+        Self { context, id, present, owners, tasks, body, step, added }
     }
 
     fn edit(mut self, departures: &Departures) -> Option<Step> {
@@ -82,6 +85,7 @@ impl<'a> Editor<'a> {
         self.set_rules(rules, probes);
         self.remove_frontends(departures, &bound);
         self.remove_own_pools();
+        self.mind_last_frontend(departures, &bound);
         for task in &self.tasks {
             if self.step.causes.contains_key(&task.service.uid) {
                 clues(task).for_each(|clue| self.step.clue(task.service, &clue));
@@ -93,18 +97,21 @@ impl<'a> Editor<'a> {
             self.step.note(None, What::create(KIND, id.name()));
         }
         if !bound.is_empty() && !stubborn && !scope.settings.tags.is_empty() {
-            let keys =
-                tags::apply(&mut self.body, &scope.settings.tags, &scope.settings.system_tags);
+            let services = bound.iter().map(|task| task.service);
+            let keys = self.context.retag(id, &mut self.body, &scope.settings.tags, services);
             if !keys.is_empty() && self.present.is_some() {
                 self.step.note(None, What::update(KIND, id.name()).detail(tags::describe(&keys)));
             }
         }
         let restored = lessons.restored.contains(id);
-        // With interfaces in it, it loses its frontends now, and goes when membership has run.
-        let is_joined = self.body.items(POOLS).iter().any(has_interfaces);
-        let emptied = (restored || !self.step.causes.is_empty())
-            && membership::is_spent(scope, id, &self.body);
-        if emptied && !is_joined && !stubborn {
+        if self.body.items(FRONTENDS).is_empty() {
+            // Azure takes no such body. Undoing a creation that failed leaves one too.
+            let names = self.body.items(POOLS).iter().map(Body::name);
+            let is_spent =
+                self.body.items(POOLS).is_empty() || membership::is_spent(scope, id, names);
+            if !is_spent || stubborn || !restored && self.step.causes.is_empty() {
+                return None;
+            }
             self.step.note(None, What::delete(KIND, id.name()));
             return self.step.finish(KIND, self.present, Verb::Delete);
         }
@@ -113,12 +120,19 @@ impl<'a> Editor<'a> {
     }
 
     fn add_frontend(&mut self, service: &Service, front: &Front) {
-        let what = match self.present.and_then(|balancer| balancer.item(FRONTENDS, &front.name)) {
+        let what = match self.context.survey.frontend(self.id, &front.name) {
             _ if front.exists => return,
             Some(_) => What::update("frontend", &front.name).harm(Harm::ChangesAddress),
             None => What::create("frontend", &front.name),
         };
-        let frontend = upsert(self.body.items_mut(FRONTENDS), &front.name);
+        let is_new = self.is_new(FRONTENDS, &front.name);
+        let items = self.body.items_mut(FRONTENDS);
+        if is_new {
+            items.push(json!({ "name": front.name }));
+        }
+        let Some(frontend) = items.iter_mut().rfind(|item| same(item.name(), &front.name)) else {
+            return;
+        };
         let detail = match &front.site {
             Site::Public(id) => {
                 frontend.set("publicIPAddress", reference(id));
@@ -140,28 +154,75 @@ impl<'a> Editor<'a> {
         self.step.note(Some(service), what.detail(detail));
     }
 
+    /// Whether the balancer has yet to get this child. It counts as added from then on.
+    fn is_new(&mut self, key: &'static str, name: &str) -> bool {
+        let survey = self.context.survey;
+        let is_present = match key {
+            POOLS => survey.pool(self.id, name).is_some(),
+            _ => survey.frontend(self.id, name).is_some(),
+        };
+        !is_present && self.added.insert((key, name.to_ascii_lowercase()))
+    }
+
     fn remove_frontends(&mut self, departures: &Departures, bound: &[&Task]) {
-        for (frontend, leavers) in departures.frontends.iter().filter(|(f, _)| f.is_on(self.id)) {
-            let mut fronts = bound.iter().flat_map(|task| task.fronts());
-            if fronts.any(|front| same(&front.name, frontend.name())) {
-                continue;
+        let fronts = bound.iter().flat_map(|task| task.fronts());
+        let wanted: BTreeSet<_> = fronts.map(|front| front.name.to_ascii_lowercase()).collect();
+        let mut gone = BTreeSet::new();
+        for departure @ (frontend, _) in &departures.frontends {
+            if frontend.is_on(self.id) && !wanted.contains(&frontend.name().to_ascii_lowercase()) {
+                gone.insert(frontend.name());
+                self.note_departure(departure, What::delete("frontend", frontend.name()));
             }
-            self.body.items_mut(FRONTENDS).retain(|item| item.name() != frontend.name());
-            for task in leavers {
-                let kept = task.fronts().iter().any(|front| front.address == frontend.address);
-                let harm = if kept || task.is_removed() {
-                    Harm::CutsTraffic
-                } else {
-                    Harm::ChangesAddress
+        }
+        if !gone.is_empty() {
+            self.body.items_mut(FRONTENDS).retain(|item| !gone.contains(item.name()));
+        }
+    }
+
+    fn note_departure(&mut self, (frontend, leavers): &Departure, what: What) {
+        for task in leavers {
+            let kept = task.fronts().iter().any(|front| front.address == frontend.address);
+            let harm =
+                if kept || task.is_removed() { Harm::CutsTraffic } else { Harm::ChangesAddress };
+            self.step.note(Some(task.service), what.clone().harm(harm));
+        }
+    }
+
+    /// Marks the frontend that must stay as the last, or removes one that need not stay any more.
+    fn mind_last_frontend(&mut self, departures: &Departures, bound: &[&Task]) {
+        let id = self.id;
+        let last = departures.last.iter().find(|((frontend, _), _)| frontend.is_on(id));
+        if let Some((departure @ (frontend, leavers), is_spent)) = last {
+            if let Some(task) = leavers.first().filter(|_| !frontend.is_spare()) {
+                let mark = format!("{}/{}", names::stamp(task.service), frontend.name());
+                LAST_FRONTEND.set(&mut self.body, &mark);
+                let what = match is_spent {
+                    true => {
+                        What::delete("frontend", frontend.name()).detail("with its load balancer")
+                    }
+                    false => What::update("frontend", frontend.name()).detail("it stays, unused"),
                 };
-                self.step
-                    .note(Some(task.service), What::delete("frontend", frontend.name()).harm(harm));
+                self.note_departure(departure, what);
             }
+            return;
+        }
+        let Some((_, name)) = self.present.and_then(last_frontend) else { return };
+        if bound.is_empty() && self.body.items(FRONTENDS).len() < 2 {
+            return;
+        }
+        LAST_FRONTEND.remove(&mut self.body);
+        let is_wanted = bound.iter().flat_map(|task| task.fronts()).any(|f| same(&f.name, name));
+        let spare = self.context.survey.frontend(id, name).filter(|f| f.is_spare() && !is_wanted);
+        if spare.is_some() {
+            self.body.items_mut(FRONTENDS).retain(|item| !same(item.name(), name));
+            self.step.note(None, What::delete("frontend", name).detail("it is no longer the last"));
+        } else {
+            self.step.note(None, What::update(KIND, id.name()).detail("it is in use again"));
         }
     }
 
     fn add_pool(&mut self, service: &Service, name: &str) {
-        if self.body.item(POOLS, name).is_none() {
+        if self.is_new(POOLS, name) {
             self.body.items_mut(POOLS).push(json!({ "name": name, "properties": {} }));
             let shared =
                 names::cluster_pool_family(&self.context.scope.cluster.name, name).is_some();
@@ -169,31 +230,25 @@ impl<'a> Editor<'a> {
         }
     }
 
-    /// Only its rules prove a pool to be a Service's.
     fn remove_own_pools(&mut self) {
-        for task in &self.tasks {
-            let here = task.frontends.iter().filter(|frontend| frontend.is_on(self.id));
-            let rules =
-                here.flat_map(|f| &f.rules).filter(|(stamp, _)| task.stamps.contains(stamp));
-            for name in rules.flat_map(|(_, rule)| pools_of(rule)) {
-                if names::own_pool_family(task.service, name).is_some()
-                    && names::cluster_pool_family(&self.context.scope.cluster.name, name).is_none()
-                    && pool_users(&self.body, name).next().is_none()
-                {
-                    self.body.items_mut(POOLS).retain(|pool| !same(pool.name(), name));
-                    self.step.note(Some(task.service), What::delete("pool", name));
-                }
+        let mut unused = pools(&self.body);
+        unused.retain(|name, (_, users)| {
+            users.is_empty()
+                && names::cluster_pool_family(&self.context.scope.cluster.name, name).is_none()
+        });
+        let mut gone = BTreeSet::new();
+        for task in self.tasks.iter().filter(|_| !unused.is_empty()) {
+            for name in task.own_pools(self.id).into_iter().filter(|own| unused.contains_key(own)) {
+                self.step.note(Some(task.service), What::delete("pool", &name));
+                gone.insert(name);
             }
         }
+        if !gone.is_empty() {
+            self.body
+                .items_mut(POOLS)
+                .retain(|pool| !gone.contains(&pool.name().to_ascii_lowercase()));
+        }
     }
-}
-
-fn upsert<'v>(items: &'v mut Vec<Value>, name: &str) -> &'v mut Value {
-    let index = items.iter().position(|item| same(item.name(), name)).unwrap_or_else(|| {
-        items.push(json!({ "name": name }));
-        items.len() - 1
-    });
-    &mut items[index]
 }
 
 /// What else an error about a Service's part may name.

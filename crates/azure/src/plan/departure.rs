@@ -1,15 +1,25 @@
 //! Which frontends go, and when.
+//!
+//! Azure refuses a write that leaves a balancer without a frontend, so the last one goes only with
+//! its balancer. Until then it stays without rules, and a tag on the balancer says whose it was.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use kubelane_controller::Intent;
 
 use super::{
-    Context, Plan,
-    survey::Frontend,
+    Context, Plan, membership,
+    survey::{FRONTENDS, Frontend, Survey, has_interfaces, pools},
     task::{Site, Task, published},
 };
-use crate::{arm::ResourceId, failure::Failure, json::same, names, wanted::wants_no_rules};
+use crate::{
+    arm::ResourceId,
+    failure::{Failure, Warning},
+    json::{Body, same},
+    names,
+    observed::Resource,
+    wanted::wants_no_rules,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
@@ -20,13 +30,20 @@ pub enum Phase {
 
 pub struct Departures<'a> {
     phase: Phase,
-    /// Each with the Services that leave it.
-    pub frontends: Vec<(&'a Frontend<'a>, Vec<&'a Task<'a>>)>,
+    pub frontends: Vec<Departure<'a>>,
+    /// Those that stay as their balancer's last, and whether that balancer is then to be deleted.
+    pub last: Vec<(Departure<'a>, bool)>,
+    /// The ids of `frontends`.
+    going: BTreeSet<ResourceId>,
 }
+
+/// A frontend, and the Services that leave it.
+pub type Departure<'a> = (&'a Frontend<'a>, Vec<&'a Task<'a>>);
 
 impl<'a> Departures<'a> {
     pub fn of(context: &Context<'a>, tasks: &'a [Task<'a>], phase: Phase) -> Self {
-        let mut departures = Self { phase, frontends: Vec::new() };
+        let mut departures =
+            Self { phase, frontends: Vec::new(), last: Vec::new(), going: BTreeSet::new() };
         let acting: BTreeSet<_> = tasks.iter().flat_map(|task| &task.stamps).collect();
         // A Service with `no_lb_rule` on every port holds its frontend by no rule.
         let others = context.survey.services.iter().filter(|(stamp, _)| !acting.contains(stamp));
@@ -40,7 +57,7 @@ impl<'a> Departures<'a> {
             let kept = bound.flat_map(Task::fronts).filter(|front| front.exists);
             let kept: BTreeSet<_> = kept.map(|front| front.name.as_str()).collect();
             let mut leaving = BTreeMap::new();
-            for task in editors {
+            for task in editors.iter().copied() {
                 for frontend in
                     task.frontends.iter().filter(|frontend| frontend.is_on(&balancer.id))
                 {
@@ -61,9 +78,29 @@ impl<'a> Departures<'a> {
                     }
                 }
             }
-            departures.frontends.extend(leaving.into_values());
+            let mut leaving: Vec<_> = leaving.into_values().collect();
+            let is_emptied = leaving.len() == balancer.body.items(FRONTENDS).len()
+                && !editors.iter().any(|task| task.is_bound_for(&balancer.id));
+            if is_emptied && !leaving.is_empty() {
+                let is_spent = is_spent_without(context, balancer, &editors);
+                // Azure deletes no balancer that a scale set is in, so membership goes first.
+                let is_held = pools(&balancer.body).values().any(|(pool, _)| has_interfaces(pool))
+                    || context.lessons.stubborn.contains(&balancer.id);
+                if !is_spent || is_held {
+                    // A Service that moves needs its address free, so another's frontend stays.
+                    leaving.sort_by_key(|(f, leavers)| leavers.iter().any(|t| t.moves_from(f)));
+                    departures.last.push((leaving.remove(0), is_spent));
+                }
+            }
+            departures.frontends.extend(leaving);
         }
+        departures.going = departures.frontends.iter().map(|(frontend, _)| frontend.id()).collect();
         departures
+    }
+
+    /// Every frontend that Services leave, whether it can go or not.
+    pub fn all(&self) -> impl Iterator<Item = &Departure<'a>> {
+        self.frontends.iter().chain(self.last.iter().map(|(departure, _)| departure))
     }
 
     /// Whether the Service's part of a balancer is brought into line in this phase.
@@ -77,7 +114,7 @@ impl<'a> Departures<'a> {
     }
 
     pub fn includes(&self, frontend: &Frontend) -> bool {
-        self.frontends.iter().any(|(leaving, _)| std::ptr::eq(*leaving, frontend))
+        self.going.contains(&frontend.id())
     }
 
     /// Refuses the Services whose address is on a frontend that must stay elsewhere.
@@ -90,6 +127,18 @@ impl<'a> Departures<'a> {
                 };
                 if let Some(holder) = holder.filter(|holder| !self.includes(holder)) {
                     let (name, balancer) = (holder.name(), holder.balancer.id.name());
+                    let last = self.last.iter().find(|((f, _), _)| std::ptr::eq(*f, holder));
+                    if let Some((_, is_spent)) = last {
+                        if !is_spent {
+                            let text = format!(
+                                "the address is on the last frontend of load balancer {balancer}, \
+                                 which has pools that this cluster does not manage; add a frontend \
+                                 to it, or delete it"
+                            );
+                            plan.refuse(task, Failure::blocked(text));
+                        }
+                        continue;
+                    }
                     let moved =
                         task.place.as_ref().is_some_and(|p| !same(p.balancer.name(), balancer));
                     let end = if moved { ", and a shared frontend cannot move" } else { "" };
@@ -101,4 +150,27 @@ impl<'a> Departures<'a> {
             }
         }
     }
+}
+
+/// The frontend that the Service has left, or that holds its former public IP, as a balancer's last.
+pub fn spare<'a>(survey: &'a Survey<'a>, task: &Task<'a>) -> Option<&'a Frontend<'a>> {
+    let holders = task.public_ips.iter().filter_map(|ip| survey.holder(&ip.id));
+    let mut all = task.frontends.iter().copied().chain(holders);
+    all.find(|frontend| frontend.is_spare() && !task.is_bound_for(&frontend.balancer.id))
+}
+
+pub fn kept_warning(frontend: &Frontend) -> Warning {
+    let (name, balancer) = (frontend.name(), frontend.balancer.id.name());
+    let text = format!(
+        "frontend {name} and its address stay, without rules: load balancer {balancer} has pools \
+         that this cluster does not manage, and Azure keeps no pool without a frontend"
+    );
+    ("FrontendKept", text)
+}
+
+/// Whether the balancer could be deleted once these Services have taken their own pools along.
+fn is_spent_without(context: &Context, balancer: &Resource, editors: &[&Task]) -> bool {
+    let own: BTreeSet<_> = editors.iter().flat_map(|task| task.own_pools(&balancer.id)).collect();
+    let rest = pools(&balancer.body).into_keys().filter(|name| !own.contains(name));
+    membership::is_spent(context.scope, &balancer.id, rest)
 }

@@ -31,6 +31,8 @@ struct Load {
     rules: usize,
     /// NAT and outbound rules.
     others: usize,
+    /// The rules of any kind that lead to other machines than the nodes.
+    elsewhere: usize,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -56,7 +58,8 @@ impl<'a> Ledger<'a> {
         for (name, balancer) in context.survey.balancers {
             let count = |key| balancer.body.items(key).iter().filter(stays).count();
             let others = count(NAT_RULES) + count(OUTBOUND_RULES);
-            let load = Load { frontends: count(FRONTENDS), rules: count(RULES), others };
+            let elsewhere = elsewhere(context, &balancer.body);
+            let load = Load { frontends: count(FRONTENDS), rules: count(RULES), others, elsewhere };
             ledger.loads.insert(name.clone(), load);
         }
         for frontend in &context.survey.frontends {
@@ -174,7 +177,8 @@ impl<'a> Ledger<'a> {
         let (stem, internal) = names::split_balancer(name);
         let twin =
             self.loads.get(&lower(&names::balancer(stem, !internal))).copied().unwrap_or_default();
-        let on_interface = load.rules + load.others + twin.rules + twin.others;
+        let on_node = |load: Load| (load.rules + load.others).saturating_sub(load.elsewhere);
+        let on_interface = on_node(load) + on_node(twin);
         let gauge = |what: &str, count, limit| {
             Gauge::new(format!("{what} load balancer {name}"), count, limit)
         };
@@ -219,6 +223,25 @@ impl Gauge {
         }
         Ok(Some(("NearAzureLimit", format!("there are {count} {what}, and Azure allows {limit}"))))
     }
+}
+
+/// Azure's limit is on the rules that reach one interface. A NAT rule without a pool reaches a
+/// single one, and another's load balancing rule reaches those of its own pool.
+fn elsewhere(context: &Context, balancer: &Value) -> usize {
+    let single = balancer.items(NAT_RULES).iter().filter(|rule| rule.target(POOL).is_empty());
+    let mut by_interface = BTreeMap::<_, usize>::new();
+    let mut count = 0;
+    for rule in single {
+        count += 1;
+        let interface = rule.property("backendIPConfiguration").id();
+        *by_interface.entry(lower(interface)).or_default() += usize::from(!interface.is_empty());
+    }
+    let is_foreign = |rule: &&Value| {
+        !names::is_stamp(&names::stamp_of(rule.name()))
+            && names::cluster_pool_family(&context.scope.cluster.name, rule.target(POOL)).is_none()
+    };
+    count - by_interface.into_values().max().unwrap_or(0)
+        + balancer.items(RULES).iter().filter(is_foreign).count()
 }
 
 fn spots(front: &Front, rule: &Rule) -> impl Iterator<Item = (Spot, u16)> {

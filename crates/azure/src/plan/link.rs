@@ -22,7 +22,7 @@ use crate::{
     observed::Resource,
     scope::{LINKS, Scope},
     step::{Step, Verb, What},
-    tags::{self, CLUSTER, LINK_OWNER},
+    tags::{CLUSTER, LINK_OWNER},
     wanted::{self, Link},
 };
 
@@ -30,7 +30,7 @@ use crate::{
 pub fn remove(context: &Context, departures: &Departures, plan: &mut Plan) -> [Vec<Step>; 2] {
     let (scope, mut stages) = (context.scope, [Vec::new(), Vec::new()]);
 
-    for (frontend, leavers) in &departures.frontends {
+    for (frontend, leavers) in departures.all() {
         if frontend.family != Family::V4 {
             continue;
         }
@@ -72,13 +72,8 @@ pub fn ensure(
     leaving: &Departures,
     plan: &mut Plan,
 ) -> [Vec<Step>; 2] {
-    let mut planner = Planner {
-        scope: context.scope,
-        leaving,
-        subnets: BTreeMap::new(),
-        links: Vec::new(),
-        new: Vec::new(),
-    };
+    let mut planner =
+        Planner { context, leaving, subnets: BTreeMap::new(), links: Vec::new(), new: Vec::new() };
     for task in tasks {
         if let Some(place) = &task.place
             && let Some(link) = &place.wanted.link
@@ -96,7 +91,7 @@ pub fn ensure(
 }
 
 struct Planner<'a> {
-    scope: &'a Scope<'a>,
+    context: &'a Context<'a>,
     leaving: &'a Departures<'a>,
     subnets: BTreeMap<ResourceId, (&'a Resource, Step)>,
     links: Vec<Step>,
@@ -106,7 +101,7 @@ struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     fn serve(&mut self, task: &'a Task<'a>, place: &Place, link: &Link) -> Result<(), Failure> {
-        let (scope, service) = (self.scope, task.service);
+        let (scope, service) = (self.context.scope, task.service);
         let Some(front) = place.fronts.iter().find(|front| front.family == Family::V4) else {
             return Ok(());
         };
@@ -145,9 +140,8 @@ impl<'a> Planner<'a> {
                 let id = ResourceId::new(&scope.settings.subscription_id, &link.group, LINKS, name);
                 let namesake = in_group.get(&name.to_ascii_lowercase());
                 // It is made again once the frontend that it is on has gone.
-                if namesake.is_some_and(|old| {
-                    self.leaving.frontends.iter().any(|(f, _)| is_on(old, &f.id()))
-                }) {
+                if namesake.is_some_and(|old| self.leaving.all().any(|(f, _)| is_on(old, &f.id())))
+                {
                     return existing_subnet(scope, &scope.subnet_id(&link.subnet)).map(drop);
                 }
                 if namesake.is_some() || self.new.iter().any(|(other, ..)| *other == id) {
@@ -172,7 +166,7 @@ impl<'a> Planner<'a> {
             LINK_OWNER.set(&mut body, service.name.as_str());
             differences.push("owner");
         }
-        if !tags::apply(&mut body, &scope.settings.tags, &scope.settings.system_tags).is_empty() {
+        if !self.context.retag(&id, &mut body, &scope.settings.tags, [service]).is_empty() {
             differences.push("tags");
         }
         let mut step = Step::to(&id, present);
@@ -263,7 +257,7 @@ fn known<'a>(scope: &Scope<'a>, task: &Task<'a>) -> Result<Vec<&'a Resource>, Fa
     let home = &scope.settings.private_link_service_resource_group;
     match task.search(home, wanted::LINK_GROUP, |group| scope.links(group)) {
         Err(error) if is_denial(&error) => Ok(Vec::new()),
-        found => Ok(found?),
+        found => Ok(found?.into_iter().flat_map(|all| all.values()).collect()),
     }
 }
 

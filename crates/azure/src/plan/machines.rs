@@ -11,13 +11,14 @@ pub use self::target::pools_joined;
 use self::target::{Kind, Target, primary};
 use super::{
     membership::Upkeep,
-    nodes::{is_instance, machine_of},
+    nodes::{is_instance, machine_of, must_leave},
     pools::Pool,
     survey::POOL_INTERFACES,
 };
 use crate::{
     arm::ResourceId,
     json::{Body, array},
+    names,
     observed::Resource,
     scope::{INTERFACES, MACHINES, SCALE_SETS, Scope},
     step::Step,
@@ -35,25 +36,31 @@ pub struct Wishes<'a> {
 pub fn plan(scope: &Scope, wishes: &Wishes, upkeep: &mut Upkeep) -> [Vec<Step>; 2] {
     let mut targets = Targets { scope, upkeep, all: BTreeMap::new() };
     if !wishes.join.is_empty() {
-        targets.of_nodes(&wishes.join);
+        let sets = targets.of_nodes(&wishes.join);
+        targets.find_nodeless(sets, &wishes.join);
     }
     if !wishes.vacate.is_empty() {
         targets.of_pools(&wishes.vacate);
     }
     let Targets { all, upkeep, .. } = targets;
     // A node leaves a pool only once another is in it, so that no pool is emptied.
-    let is_served = |pool: &&ResourceId| {
+    let is_served = |pool: &ResourceId| {
         let serves = |target: &Target| {
-            target.join.contains_key(pool) && target.pools().any(|own| own == **pool)
+            target.join.contains_key(pool) && target.pools().any(|own| own == *pool)
         };
         all.values().any(|target| target.kind != Kind::Model && serves(target))
     };
-    let served: BTreeSet<_> = wishes.join.iter().map(|pool| &pool.id).filter(is_served).collect();
+    let served = wishes.join.iter().filter(|pool| is_served(&pool.id));
+    let served: BTreeMap<_, _> = served.map(|pool| (&pool.id, pool.is_shared)).collect();
     let mut stages = [Vec::new(), Vec::new()];
     for target in all.values() {
         let leaves = |pool: &ResourceId| {
             wishes.vacate.iter().any(|(id, _)| id == pool)
-                || target.is_node && served.contains(pool) && !target.join.contains_key(pool)
+                || !target.join.contains_key(pool)
+                    && target
+                        .node
+                        .zip(served.get(pool))
+                        .is_some_and(|(node, is_shared)| must_leave(scope, node, *is_shared))
         };
         let stage = usize::from(target.kind != Kind::Model);
         stages[stage].extend(target.edit(scope, leaves, &mut upkeep.skipped));
@@ -71,7 +78,9 @@ struct Targets<'a, 'u> {
 }
 
 impl<'a> Targets<'a, '_> {
-    fn of_nodes(&mut self, pools: &'a [Pool<'a>]) {
+    /// Returns the scale sets and availability sets that have a Node.
+    fn of_nodes(&mut self, pools: &'a [Pool<'a>]) -> BTreeSet<ResourceId> {
+        let mut sets = BTreeSet::new();
         let members: Vec<BTreeSet<_>> =
             pools.iter().map(|p| p.nodes.iter().map(|n| &n.name).collect()).collect();
         for node in &self.scope.cluster.nodes {
@@ -86,7 +95,7 @@ impl<'a> Targets<'a, '_> {
                     continue;
                 }
                 _ => {
-                    self.upkeep.skipped.insert(format!("node {} has no VM in Azure", node.name));
+                    self.upkeep.skipped.insert(format!("node {} {NO_VM}", node.name));
                     continue;
                 }
             };
@@ -95,10 +104,53 @@ impl<'a> Targets<'a, '_> {
             }
             let width = self.width(set);
             let target = self.add(resource, kind);
-            (target.label, target.is_node, target.width) =
-                (format!("node {}", node.name), true, width);
+            (target.label, target.node, target.width) =
+                (format!("node {}", node.name), Some(&**node), width);
             target.join = join;
+            sets.extend(machine_of(self.scope, node).and_then(|id| self.set_of(&id)));
         }
+        sets
+    }
+
+    /// A machine is taken for a former Node only if it is in a set that has Nodes. It may yet be
+    /// starting, so it is never taken out of a pool through which it reaches the Internet.
+    fn find_nodeless(&mut self, sets: BTreeSet<ResourceId>, pools: &[Pool]) {
+        let scope = self.scope;
+        let is_needed = |pool: &&Pool| {
+            let is_public = !names::split_balancer(pool.balancer.id.name()).1;
+            pool.is_shared || is_public && !scope.settings.disable_outbound_snat
+        };
+        let machines = self.all.values().filter(|target| target.kind != Kind::Model);
+        let list = |target: &Target| match target.kind {
+            Kind::Instance => target.resource.id.root().children(INSTANCES),
+            _ => {
+                let id = &target.resource.id;
+                ResourceId::collection(id.subscription(), id.group(), MACHINES)
+            }
+        };
+        let lists: BTreeSet<_> = machines.map(list).collect();
+        for machine in lists.iter().flat_map(|list| scope.list(list)).flat_map(|all| all.values()) {
+            let Ok(Some((resource, ..))) = self.locate(&machine.id) else { continue };
+            if self.all.contains_key(&resource.id)
+                || !self.set_of(&machine.id).is_some_and(|set| sets.contains(&set))
+            {
+                continue;
+            }
+            let joined = pools_joined(&resource.id, &resource.body);
+            let joined: Vec<_> = pools.iter().filter(|pool| joined.contains(&pool.id)).collect();
+            if !joined.is_empty() && !joined.iter().any(is_needed) {
+                self.upkeep.nodeless.insert(format!("azure://{}", machine.id).to_ascii_lowercase());
+            }
+        }
+    }
+
+    fn set_of(&self, machine: &ResourceId) -> Option<ResourceId> {
+        if is_instance(machine) {
+            return Some(machine.root());
+        }
+        let body = &self.scope.find(MACHINES, machine).ok()??.body;
+        let keys = ["availabilitySet", "virtualMachineScaleSet"];
+        keys.into_iter().find_map(|key| ResourceId::parse(body.property(key).id()))
     }
 
     fn locate(&self, id: &ResourceId) -> Result<Option<Located<'a>>, Error> {
@@ -153,7 +205,7 @@ impl<'a> Targets<'a, '_> {
                 }
                 Kind::Model => format!("scale set {}", resource.id.name()),
             };
-            Target { resource, kind, label, is_node: false, join: BTreeMap::new(), width: 1 }
+            Target { resource, kind, label, node: None, join: BTreeMap::new(), width: 1 }
         })
     }
 
@@ -167,4 +219,11 @@ impl<'a> Targets<'a, '_> {
     }
 }
 
+/// Whether the reason why a node was skipped may end with no change to the Node.
+pub fn may_clear(why: &str) -> bool {
+    why.ends_with(NO_VM) || why.ends_with(STOPPED)
+}
+
+const NO_VM: &str = "has no VM in Azure";
+const STOPPED: &str = "is stopped";
 pub const INSTANCES: &str = "virtualMachines";

@@ -1,4 +1,4 @@
-//! Which nodes belong behind which balancer.
+//! Which nodes belong behind which balancer, and which of the others may be taken out.
 
 use std::{
     cell::OnceCell,
@@ -7,6 +7,7 @@ use std::{
 };
 
 use kubelane_controller::{AddressKind, Node, Service};
+use kubelane_daemon::flags::parse_bool;
 use kubelane_model::Family;
 use kubelane_rest::Error;
 
@@ -17,7 +18,7 @@ use crate::{
     names,
     observed::Found,
     scope::{MACHINES, Scope},
-    settings::{LoadBalancerConfig, VmType},
+    settings::{LoadBalancerConfig, Selector, Settings, VmType},
 };
 
 pub struct Nodes<'a> {
@@ -25,6 +26,8 @@ pub struct Nodes<'a> {
     balancers: &'a Found,
     /// The nodes that may be in a pool at all.
     pub eligible: Vec<&'a Node>,
+    /// Where each is in `eligible`.
+    by_name: OnceCell<BTreeMap<String, usize>>,
     /// With several standard balancers, the configuration of each node.
     homes: OnceCell<Result<BTreeMap<String, String>, Error>>,
 }
@@ -32,7 +35,7 @@ pub struct Nodes<'a> {
 impl<'a> Nodes<'a> {
     pub fn of(scope: &'a Scope<'a>, balancers: &'a Found) -> Self {
         let eligible = scope.cluster.members().filter(|node| is_eligible(scope, node)).collect();
-        Self { scope, balancers, eligible, homes: OnceCell::new() }
+        Self { scope, balancers, eligible, by_name: OnceCell::new(), homes: OnceCell::new() }
     }
 
     /// The members of a balancer's cluster pool.
@@ -58,9 +61,10 @@ impl<'a> Nodes<'a> {
 
     /// The members of a Service's own pool.
     pub fn hosting(&self, service: &Service) -> Vec<&'a Node> {
-        let hosts = self.scope.cluster.endpoint_nodes.get(&service.name);
-        let hosts = |node: &&Node| hosts.is_some_and(|hosts| hosts.contains(&node.name));
-        self.eligible.iter().copied().filter(hosts).collect()
+        let places = || self.eligible.iter().zip(0..).map(|(node, at)| (node.name.clone(), at));
+        let by_name = self.by_name.get_or_init(|| places().collect());
+        let hosts = self.scope.cluster.endpoint_nodes.get(&service.name).into_iter().flatten();
+        hosts.filter_map(|host| Some(self.eligible[*by_name.get(host)?])).collect()
     }
 
     /// The members of a pool that the Service uses.
@@ -204,18 +208,51 @@ pub fn is_any_eligible(scope: &Scope) -> bool {
     scope.cluster.members().any(|node| is_eligible(scope, node))
 }
 
+/// Whether an interface that does not belong in a pool is taken out of it. Not to be added is not
+/// to be removed: a pool may be a control plane node's way in, or a draining node's way out. From
+/// a pool that others' rules use too, only a node that is labelled for it goes.
+pub fn must_leave(scope: &Scope, node: &Node, is_shared: bool) -> bool {
+    let belongs_elsewhere = !node.excluded && is_eligible(scope, node);
+    is_labelled_out(node)
+        || !is_shared
+            && (node.labels.contains_key(DELETED) || is_foreign(scope, node) || belongs_elsewhere)
+}
+
+pub fn is_labelled_out(node: &Node) -> bool {
+    node.excluded && node.labels.get(EXCLUDED).is_some_and(|value| parse_bool(value) != Some(false))
+}
+
+/// The keys of all the labels that decide where a node belongs.
+pub fn labels(settings: &Settings) -> Vec<String> {
+    let selectors = settings.multiple_load_balancers.iter().flat_map(|c| &c.node_selector);
+    let fixed = [EXCLUDED, MANAGED, GROUP, CONTROL_PLANE, MASTER, ROLE];
+    fixed.into_iter().chain(selectors.flat_map(Selector::keys)).map(Into::into).collect()
+}
+
 fn is_eligible(scope: &Scope, node: &Node) -> bool {
-    let (settings, by_address) = (scope.settings, scope.has_ip_pools());
-    let label = |key| node.labels.get(key);
-    let unmanaged = label("kubernetes.azure.com/managed").is_some_and(|text| same(text, "false"));
-    let group = label("kubernetes.azure.com/resource-group");
-    let elsewhere = !by_address && group.is_some_and(|g| !same(g, &settings.resource_group));
-    let no_masters = by_address || scope.is_standard() && settings.exclude_master_from_standard_lb;
-    !(unmanaged || elsewhere || no_masters && is_control_plane(node))
+    let no_masters = scope.has_ip_pools()
+        || scope.is_standard() && scope.settings.exclude_master_from_standard_lb;
+    !(is_foreign(scope, node) || no_masters && is_control_plane(node))
+}
+
+/// Whether its labels say that it is not this cloud's, or not this resource group's.
+fn is_foreign(scope: &Scope, node: &Node) -> bool {
+    let group = node.labels.get(GROUP).filter(|_| !scope.has_ip_pools());
+    node.labels.get(MANAGED).is_some_and(|text| same(text, "false"))
+        || group.is_some_and(|group| !same(group, &scope.settings.resource_group))
 }
 
 fn is_control_plane(node: &Node) -> bool {
-    node.labels.contains_key("node-role.kubernetes.io/control-plane")
-        || node.labels.contains_key("node-role.kubernetes.io/master")
-        || node.labels.get("kubernetes.io/role").is_some_and(|role| role == "master")
+    node.labels.contains_key(CONTROL_PLANE)
+        || node.labels.contains_key(MASTER)
+        || node.labels.get(ROLE).is_some_and(|role| role == "master")
 }
+
+/// Marks the stand-in for a deleted Node. No real label can have this key.
+pub const DELETED: &str = "(deleted)";
+pub const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+const MANAGED: &str = "kubernetes.azure.com/managed";
+const GROUP: &str = "kubernetes.azure.com/resource-group";
+const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+const MASTER: &str = "node-role.kubernetes.io/master";
+const ROLE: &str = "kubernetes.io/role";

@@ -1,13 +1,13 @@
 //! Gives each Service of a batch its balancer, frontends and pools, oldest Service first.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use super::{
     Context,
     address::{self, Address},
     limits::Ledger,
-    selection,
-    survey::{FRONTENDS, Frontend, POOL_ADDRESSES, POOL_INTERFACES, POOLS, pool_users},
+    pools, selection,
+    survey::{Frontend, key},
     task::{Front, Place, Site, Task},
 };
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
     failure::{Failure, Warning},
     json::{Body, same},
     names,
+    scope::BALANCERS,
     wanted::{Pin, Side, Wanted},
 };
 
@@ -25,11 +26,30 @@ pub struct Placer<'a> {
     fronts: BTreeMap<(String, String), Front>,
     /// The same for Services' own pools, with the UID of each one's Service.
     pools: BTreeMap<(String, String), &'a str>,
+    /// The first of `fronts` at each place.
+    given: BTreeMap<Spot, (String, String)>,
+}
+
+/// What two frontends cannot both have.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Spot {
+    Public(ResourceId),
+    Private(IpAddr),
+}
+
+impl Spot {
+    fn of(site: &Site) -> Option<Self> {
+        match site {
+            Site::Public(id) => Some(Self::Public(id.clone())),
+            Site::Private { fixed, .. } => fixed.map(Self::Private),
+        }
+    }
 }
 
 impl<'a> Placer<'a> {
     pub fn new(context: &'a Context<'a>, ledger: Ledger<'a>) -> Self {
-        Self { context, ledger, fronts: BTreeMap::new(), pools: BTreeMap::new() }
+        let (fronts, pools, given) = Default::default();
+        Self { context, ledger, fronts, pools, given }
     }
 
     pub fn place(
@@ -51,7 +71,8 @@ impl<'a> Placer<'a> {
             }
             _ => selection::select(context, task, &wanted, pinned, |name| self.ledger.rules(name))?,
         };
-        let present = context.survey.balancer(&name);
+        // A balancer that its list lacks must not be written as new.
+        let present = context.scope.confirm(BALANCERS, &context.scope.balancer_id(&name))?;
         let current = task.frontends.iter().map(|frontend| frontend.balancer);
         if let Some(other) = current.chain(present).find(|lb| !context.scope.has_our_sku(&lb.body))
         {
@@ -71,6 +92,9 @@ impl<'a> Placer<'a> {
         let warnings = self.ledger.admit(task, &place)?;
         for front in &place.fronts {
             self.fronts.insert(key(&place.balancer, &front.name), front.clone());
+            if let Some(spot) = Spot::of(&front.site) {
+                self.given.entry(spot).or_insert_with(|| key(&place.balancer, &front.name));
+            }
             self.pools.insert(key(&place.balancer, &front.pool), &task.service.uid);
         }
         Ok((place, warnings))
@@ -78,13 +102,17 @@ impl<'a> Placer<'a> {
 
     /// The new frontend that an earlier Service of the batch is to get for the same address.
     fn planned(&self, wanted: &Wanted, address: &Address) -> Option<(&(String, String), &Front)> {
-        let mut new =
-            self.fronts.iter().filter(|(_, front)| address.holder.is_none() && !front.exists);
         let is_pinned = |ip| wanted.sides.iter().any(|side| side.pin == Pin::Address(ip));
-        new.find(|(_, front)| match &address.site {
-            Site::Public(_) => front.site == address.site,
-            Site::Private { fixed, .. } => fixed.is_some_and(is_pinned) && front.address == *fixed,
-        })
+        let is_shared = match &address.site {
+            Site::Public(_) => true,
+            Site::Private { fixed, .. } => fixed.is_some_and(is_pinned),
+        };
+        self.at(&address.site)
+            .filter(|(_, front)| is_shared && address.holder.is_none() && !front.exists)
+    }
+
+    fn at(&self, site: &Site) -> Option<(&(String, String), &Front)> {
+        self.fronts.get_key_value(self.given.get(&Spot::of(site)?)?)
     }
 
     fn front(
@@ -111,11 +139,7 @@ impl<'a> Placer<'a> {
                 pool,
             });
         }
-        let is_given = |front: &&Front| match address.site {
-            Site::Public(_) => front.site == address.site,
-            Site::Private { fixed, .. } => fixed.is_some() && front.address == fixed,
-        };
-        if let Some(((on, _), front)) = self.fronts.iter().find(|(_, front)| is_given(front)) {
+        if let Some(((on, _), front)) = self.at(&address.site) {
             match &mut address.site {
                 // Two Services show one address in their status. The older one keeps it.
                 Site::Private { fixed, .. } if side.pin == Pin::None => {
@@ -129,7 +153,6 @@ impl<'a> Placer<'a> {
                 }
             }
         }
-        let present = self.context.survey.balancer(balancer.name());
         let is_free = |name: &String| {
             let is_replaced = |frontend: &&Frontend| {
                 frontend.is_on(balancer)
@@ -139,7 +162,7 @@ impl<'a> Placer<'a> {
             };
             !self.fronts.contains_key(&key(balancer, name))
                 && !place.fronts.iter().any(|front| same(&front.name, name))
-                && (present.is_none_or(|balancer| balancer.body.item(FRONTENDS, name).is_none())
+                && (self.context.survey.frontend(balancer, name).is_none()
                     || task.frontends.iter().any(is_replaced))
         };
         let stem = names::frontend(task.service, place.wanted.subnet.as_deref());
@@ -155,25 +178,16 @@ impl<'a> Placer<'a> {
             return names::cluster_pool(&scope.cluster.name, side.family);
         }
         let [usual, unique] = names::own_pools(service, side.family);
-        let present = self.context.survey.balancer(balancer.name()).map(|balancer| &balancer.body);
-        let is_anothers = present.is_some_and(|balancer| {
-            let users = pool_users(balancer, &usual).map(|rule| names::stamp_of(rule.name()));
-            let users: Vec<_> = users.collect();
-            let has_members = balancer.item(POOLS, &usual).is_some_and(|pool| {
-                !(pool.items(POOL_ADDRESSES).is_empty() && pool.items(POOL_INTERFACES).is_empty())
+        let survey = self.context.survey;
+        let is_anothers = survey.pool(balancer, &unique).is_some()
+            || survey.pool(balancer, &usual).is_some_and(|(pool, users)| {
+                users.iter().any(|rule| !task.stamps.contains(&names::stamp_of(rule.name())))
+                    || users.is_empty() && !pools::is_empty(pool)
             });
-            balancer.item(POOLS, &unique).is_some()
-                || users.iter().any(|stamp| !task.stamps.contains(stamp))
-                || users.is_empty() && has_members
-        });
         let is_taken = is_anothers
             || usual.len() > names::LONGEST
             || names::cluster_pool_family(&scope.cluster.name, &usual).is_some()
             || self.pools.get(&key(balancer, &usual)).is_some_and(|uid| *uid != service.uid);
         if is_taken { unique } else { usual }
     }
-}
-
-fn key(balancer: &ResourceId, name: &str) -> (String, String) {
-    (balancer.name().to_ascii_lowercase(), name.to_ascii_lowercase())
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     Context, Plan,
-    nodes::is_any_eligible,
+    nodes::{is_any_eligible, is_labelled_out},
     survey::{POOL_ADDRESSES, POOL_INTERFACES, POOLS, address_of, has_interfaces},
     task::{Task, published},
 };
@@ -30,12 +30,14 @@ pub struct Pool<'a> {
     pub nodes: Vec<&'a Node>,
     /// Whose own pool it is.
     pub service: Option<&'a Service>,
+    /// Whether rules that are no Service's use it too, such as the API server's or an outbound rule.
+    pub is_shared: bool,
 }
 
 /// What a batch does for membership: its Services' own pools, and cluster pools that are empty.
 pub fn plan(context: &Context, tasks: &[Task], plan: &mut Plan) -> Vec<Step> {
     let scope = context.scope;
-    let mut steps = BTreeMap::new();
+    let mut steps = BTreeMap::<_, Option<Step>>::new();
     for task in tasks.iter().filter(|_| scope.has_ip_pools()) {
         for (balancer, body, family) in used(context, task) {
             let shared = names::cluster_pool_family(&scope.cluster.name, body.name()).is_some();
@@ -43,10 +45,24 @@ pub fn plan(context: &Context, tasks: &[Task], plan: &mut Plan) -> Vec<Step> {
             if shared && !is_empty(body) || context.lessons.stubborn.contains(&id) {
                 continue;
             }
+            if let Some(known) = steps.get_mut(&id) {
+                known
+                    .iter_mut()
+                    .for_each(|step| _ = step.dependants.insert(task.service.uid.clone()));
+                continue;
+            }
             match context.nodes.serving(task.service, balancer.id.name(), body.name()) {
                 Ok(nodes) => {
                     let service = (!shared).then_some(task.service);
-                    let pool = Pool { balancer, id: id.clone(), body, family, nodes, service };
+                    let pool = Pool {
+                        balancer,
+                        id: id.clone(),
+                        body,
+                        family,
+                        nodes,
+                        service,
+                        is_shared: false,
+                    };
                     if let Some(step) = steps.entry(id).or_insert_with(|| pool.fill(scope)) {
                         step.dependants.insert(task.service.uid.clone());
                     }
@@ -87,7 +103,8 @@ impl Pool<'_> {
             && self.body.items(POOL_ADDRESSES).iter().any(|item| address_of(item).is_some())
     }
 
-    /// Leaves exactly the nodes' addresses in it.
+    /// Leaves exactly the nodes' addresses in it, and in a shared pool also those that are not ours
+    /// to remove.
     pub fn fill(&self, scope: &Scope) -> Option<Step> {
         // With several balancers a pool may rightly lose its last node to another, or its last pod.
         let may_empty = scope.is_multiple() && is_any_eligible(scope);
@@ -122,9 +139,15 @@ impl Pool<'_> {
         mut wanted: BTreeMap<std::net::IpAddr, &str>,
     ) -> (Value, Option<What>) {
         let (mut body, mut edits) = (self.body.clone(), Vec::new());
+        let nodes = if self.is_shared { &scope.cluster.nodes[..] } else { &[] };
+        let labelled = nodes.iter().filter(|node| is_labelled_out(node));
+        let labelled: BTreeSet<_> =
+            labelled.flat_map(|n| &n.addresses).map(|(_, ip)| *ip).collect();
         let members = body.items_mut(POOL_ADDRESSES);
         members.retain(|member| {
-            let stays = address_of(member).is_some_and(|address| wanted.remove(&address).is_some());
+            let stays = address_of(member).is_some_and(|address| {
+                wanted.remove(&address).is_some() || self.is_shared && !labelled.contains(&address)
+            });
             edits.extend((!stays).then(|| format!("-{}", member.text("ipAddress"))));
             stays
         });
@@ -167,10 +190,11 @@ fn used<'a>(
 ) -> impl Iterator<Item = (&'a Resource, &'a Value, Family)> {
     let place =
         task.place.as_ref().filter(|place| !context.scope.is_preconfigured(place.wanted.internal));
-    let balancer = place.and_then(|place| context.survey.balancer(place.balancer.name()));
+    let survey = context.survey;
+    let balancer = place.and_then(|place| survey.balancer(place.balancer.name()));
     let sides = place.into_iter().flat_map(|place| place.wanted.sides.iter().zip(&place.fronts));
     sides.filter(|(side, _)| !side.rules.is_empty()).filter_map(move |(_, front)| {
-        Some((balancer?, balancer?.body.item(POOLS, &front.pool)?, front.family))
+        Some((balancer?, survey.pool(&balancer?.id, &front.pool)?.0, front.family))
     })
 }
 

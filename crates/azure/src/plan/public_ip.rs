@@ -45,18 +45,21 @@ pub fn ensure(context: &Context, tasks: &[Task], plan: &mut Plan) -> [Vec<Step>;
     [freed, editors.into_values().filter_map(Editor::finish).collect()]
 }
 
-/// Azure refuses a balancer while any public IP on it is failed, whoever that belongs to.
+/// Azure refuses a balancer while any public IP on it is failed or busy, whoever that belongs to.
 pub fn repair(context: &Context, stages: &[Vec<Step>]) -> Vec<Step> {
     let Context { survey, lessons, .. } = context;
     let repair = |frontend: &Frontend| {
-        let ip = frontend.public_ip.filter(|ip| ip.body.has_failed())?;
-        let keeps_it = |step: &Step| {
+        let ip = frontend.public_ip.filter(|ip| ip.body.has_failed() || ip.body.is_busy())?;
+        let keeps_it = |step: &&Step| {
             let Verb::Put(body) = &step.verb else { return false };
             body.items(FRONTENDS).iter().any(|f| ip.id.is(f.property("publicIPAddress").id()))
         };
-        let is_needed = lessons.restored.contains(&ip.id) || stages.iter().flatten().any(keeps_it);
+        let writes: Vec<_> = stages.iter().flatten().filter(keeps_it).collect();
+        let is_needed = lessons.restored.contains(&ip.id) || !writes.is_empty();
         let mut step = Step::to(&ip.id, Some(&ip.body));
-        if is_needed && !lessons.stubborn.contains(&ip.id) {
+        if ip.body.is_busy() {
+            step.dependants = writes.into_iter().flat_map(Step::holds_up).cloned().collect();
+        } else if is_needed && !lessons.stubborn.contains(&ip.id) {
             step.repair(KIND);
         }
         step.finish(KIND, Some(&ip.body), Verb::Put(ip.body.clone()))
@@ -65,6 +68,7 @@ pub fn repair(context: &Context, stages: &[Vec<Step>]) -> Vec<Step> {
 }
 
 struct Editor<'a> {
+    context: &'a Context<'a>,
     scope: &'a Scope<'a>,
     present: Option<&'a Value>,
     body: Value,
@@ -78,7 +82,7 @@ struct Editor<'a> {
 }
 
 impl<'a> Editor<'a> {
-    fn new(context: &Context<'a>, id: &ResourceId, service: &Service, side: &Side) -> Self {
+    fn new(context: &'a Context<'a>, id: &ResourceId, service: &Service, side: &Side) -> Self {
         let Context { scope, survey, .. } = *context;
         let stamps = survey.holder(id).into_iter().flat_map(Frontend::users);
         let neighbours = stamps.filter_map(|stamp| survey.services.get(stamp).copied()).collect();
@@ -89,6 +93,7 @@ impl<'a> Editor<'a> {
             new_body(scope, service, side)
         });
         Self {
+            context,
             scope,
             present,
             body,
@@ -103,6 +108,11 @@ impl<'a> Editor<'a> {
     fn serve(&mut self, service: &'a Service, wanted: &Wanted) -> Result<(), Failure> {
         self.step.dependants.insert(service.uid.clone());
         self.users.push(service);
+        // Choosing the address has refused the Service unless this is allowed.
+        if !self.scope.has_our_sku(&self.body) {
+            *field(field(&mut self.body, "sku"), "name") = self.scope.sku().into();
+            self.changed(service, "SKU Basic -> Standard");
+        }
         let mut sharers = tags::services(&self.body, &self.scope.cluster.name);
         let managed = !sharers.is_empty();
         if managed && !sharers.iter().any(|name| same(name, service.name.as_str())) {
@@ -119,10 +129,10 @@ impl<'a> Editor<'a> {
         if let Some(label) = &wanted.label {
             self.set_label(service, label, managed)?;
         }
-        match &wanted.ip_tags {
-            Some(ip_tags) if managed => self.set_ip_tags(service, ip_tags),
-            _ => Ok(()),
+        if let Some(ip_tags) = wanted.ip_tags.as_ref().filter(|_| managed) {
+            self.set_ip_tags(service, ip_tags);
         }
+        Ok(())
     }
 
     fn set_label(
@@ -143,7 +153,12 @@ impl<'a> Editor<'a> {
         match owner.filter(|owner| !same(owner, service.name.as_str())) {
             Some(_) if agrees => return Ok(()),
             Some(owner) => {
-                return Err(self.failure(&format!("has its DNS label set by Service {owner}")));
+                let why = format!("has its DNS label set by Service {owner}");
+                if managed {
+                    return Err(self.failure(&why));
+                }
+                self.ignore(service, wanted::LABEL, &why);
+                return Ok(());
             }
             None => self.labelled_by = Some(service),
         }
@@ -158,7 +173,7 @@ impl<'a> Editor<'a> {
         Ok(())
     }
 
-    fn set_ip_tags(&mut self, service: &'a Service, wanted: &Tags) -> Result<(), Failure> {
+    fn set_ip_tags(&mut self, service: &'a Service, wanted: &Tags) {
         let pair = |kind: &str, tag: &str| format!("{kind}={tag}").to_lowercase();
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let present = self.body.items("ipTags").iter();
@@ -168,30 +183,35 @@ impl<'a> Editor<'a> {
         let is_present =
             |tags: &Tags| present == tags.iter().map(|(kind, tag)| pair(kind, tag)).collect();
         if is_present(wanted) {
-            return Ok(());
+            return;
         }
         let asker = self.neighbour(wanted::IP_TAGS, |list| is_present(&parse_tags(list).0));
         if let Some(earlier) = earlier.or(asker) {
-            return Err(self.failure(&format!("has its IP tags set by Service {}", earlier.name)));
+            let why = format!("has its IP tags set by Service {}", earlier.name);
+            return self.ignore(service, wanted::IP_TAGS, &why);
         }
         if self.present.is_some()
             && !self.scope.settings.enable_ip_tag_mutation_for_existing_public_ip
         {
-            return Err(self.failure(
-                "has other IP tags than azure-pip-ip-tags asks for, and making it anew would change \
-                 the address; restore the annotation, or set enableIPTagMutationForExistingPublicIP",
-            ));
+            let why = "has other IP tags, and making it anew would change the address; restore the \
+                       annotation, or set enableIPTagMutationForExistingPublicIP";
+            return self.ignore(service, wanted::IP_TAGS, why);
         }
         let list = wanted.iter().map(|(kind, tag)| json!({ "ipTagType": kind, "tag": tag }));
         self.body.set("ipTags", list.collect());
         self.changed(service, "IP tags");
-        Ok(())
+    }
+
+    /// The public IP keeps what it has, and the Service goes on.
+    fn ignore(&self, service: &Service, key: &str, why: &str) {
+        let text = format!("annotation {key} has no effect: {}", self.failure(why).message);
+        self.context.warn(service, ("IgnoredAnnotation", text));
     }
 
     fn finish(mut self) -> Option<Step> {
         if !tags::services(&self.body, &self.scope.cluster.name).is_empty() {
-            let (wanted, system) = (self.wanted_tags(), &self.scope.settings.system_tags);
-            let keys = tags::apply(&mut self.body, &wanted, system);
+            let (wanted, users) = (self.wanted_tags(), self.users.iter().copied());
+            let keys = self.context.retag(&self.step.id, &mut self.body, &wanted, users);
             let asks =
                 |service: &&Service| asked_tags(service).keys().any(|key| keys.contains(key));
             let asker = self.users.iter().copied().find(asks).or(self.users.first().copied());
@@ -205,8 +225,9 @@ impl<'a> Editor<'a> {
     /// Every sharer's tags count, and where they disagree the present value wins.
     fn wanted_tags(&self) -> Tags {
         let sharers = tags::services(&self.body, &self.scope.cluster.name);
-        let shares = |s: &&Service| sharers.len() > 1 && sharers.contains(&s.name.as_str());
-        let others = self.scope.cluster.services.iter().map(|service| &**service).filter(shares);
+        let shares = |s: &&Service| sharers.contains(&s.name.as_str());
+        let all = if sharers.len() > 1 { &self.scope.cluster.services[..] } else { &[] };
+        let others = all.iter().map(|service| &**service).filter(shares);
         let mut asked: Vec<_> =
             others.chain(self.users.iter().copied()).flat_map(asked_tags).collect();
         asked

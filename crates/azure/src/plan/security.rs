@@ -2,18 +2,20 @@
 
 mod claims;
 mod group;
+mod narrow;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
 };
 
-pub use claims::Claims;
+pub use claims::{Claims, port};
 pub use group::{Effect, Group, RULES, Rule};
 use ipnet::IpNet;
 use kubelane_controller::{AddressKind, Harm, Service};
 use kubelane_model::Family;
 use kubelane_rest::Error;
+pub use narrow::narrow;
 
 use super::{
     Context, Plan,
@@ -26,7 +28,7 @@ use crate::{
     observed::Resource,
     step::{Step, Verb, What},
     tags,
-    wanted::{Grant, Source},
+    wanted::Source,
 };
 
 pub fn plan(context: &Context, tasks: &[Task], plan: &mut Plan) -> Vec<Step> {
@@ -44,7 +46,9 @@ pub fn plan(context: &Context, tasks: &[Task], plan: &mut Plan) -> Vec<Step> {
         }
         Err(error) => {
             let is_unborn = |task: &&Task| {
-                task.is_removed() && task.frontends.is_empty() && task.service.ingress.is_empty()
+                task.is_removed()
+                    && task.past.addresses.is_empty()
+                    && task.service.ingress.is_empty()
             };
             tasks
                 .iter()
@@ -68,9 +72,9 @@ fn edit(context: &Context, tasks: &[Task], present: &Resource, plan: &mut Plan) 
     let mut group = Group::read(&present.body);
     let mut step = Step::to(&present.id, Some(&present.body));
     let mut stakes = BTreeMap::<_, Stake>::new();
-    let denied_nodes = denied_nodes(context, &group);
+    let on_nodes = OnNodes::of(context, &group);
     for task in tasks {
-        let mut former: BTreeSet<_> = former(task, &group).collect();
+        let mut former: BTreeSet<_> = former(task, &on_nodes).collect();
         let wanted = task.place.as_ref().map(|place| destinations(context, task, place, &former));
         let wanted = wanted.transpose().unwrap_or_else(|error| {
             plan.refuse(task, error);
@@ -80,7 +84,7 @@ fn edit(context: &Context, tasks: &[Task], present: &Resource, plan: &mut Plan) 
         let denies = |place: &Place| place.wanted.access.to_nodes && place.wanted.access.deny;
         // A deny has no port by which to tell that it was this Service's.
         if !task.past.backend_ports.is_empty() && !task.place.as_ref().is_some_and(denies) {
-            former.extend(&denied_nodes);
+            former.extend(&on_nodes.denied);
         }
         for address in former.union(&wanted).copied() {
             let stake = stakes.entry(address).or_default();
@@ -98,14 +102,17 @@ fn edit(context: &Context, tasks: &[Task], present: &Resource, plan: &mut Plan) 
     for (address, stake) in &stakes {
         settle(&mut group, &claims, *address, stake, &mut step);
     }
+    tasks.iter().for_each(|task| retire(&mut group, task, &mut step));
 
     // Leftovers do no harm that is worth a write of their own. Beside a stock controller, or with
-    // a frontend unread, we cannot tell them from what is about to be someone's.
+    // a frontend unread, we cannot tell them from what is about to be someone's. And an address that
+    // was never a Node of ours may be another cluster's.
     let stubborn = context.lessons.stubborn.contains(&present.id);
     let sees_all =
         scope.cluster.default_class && context.survey.frontends.iter().all(|f| f.unread.is_none());
     if !step.changes.is_empty() && sees_all && !stubborn {
-        for address in claims.strays(&group).into_iter().filter(|ip| !stakes.contains_key(ip)) {
+        let is_ours = |ip: &IpAddr| on_nodes.all.contains(ip) && !stakes.contains_key(ip);
+        for address in claims.strays(&group).into_iter().filter(is_ours) {
             group.rules.iter_mut().for_each(|rule| _ = rule.destinations.remove(&address));
             step.note(None, What::delete(DESTINATION, &address.to_string()));
         }
@@ -130,7 +137,8 @@ fn edit(context: &Context, tasks: &[Task], present: &Resource, plan: &mut Plan) 
         }
     }
     if !scope.settings.tags.is_empty() && !stubborn && tasks.iter().any(|task| !task.is_removed()) {
-        let keys = tags::apply(&mut body, &scope.settings.tags, &scope.settings.system_tags);
+        let services = tasks.iter().filter(|task| !task.is_removed()).map(|task| task.service);
+        let keys = context.retag(&present.id, &mut body, &scope.settings.tags, services);
         if !keys.is_empty() {
             step.note(None, What::update(KIND, name).detail(tags::describe(&keys)));
         }
@@ -179,29 +187,64 @@ fn destinations(
 }
 
 /// The addresses at which the Service may have been opened: its own, and nodes on its nodePorts.
-fn former<'a>(task: &'a Task, group: &'a Group) -> impl Iterator<Item = IpAddr> {
-    let is_node_port = |(protocol, number)| {
-        let own = |p: &kubelane_controller::Port| {
-            p.node_port == Some(number) && Grant::protocol(p.protocol) == protocol
-        };
-        task.past.backend_ports.contains(&number) || task.service.ports.iter().any(own)
-    };
-    let on_nodes = group.rules.iter().filter(move |rule| rule.effect.ports().any(is_node_port));
-    let own = task.past.addresses.iter().copied().chain(published(task.service));
-    own.chain(on_nodes.flat_map(|rule| rule.destinations.iter().copied()))
+fn former<'a>(task: &'a Task, on_nodes: &'a OnNodes) -> impl Iterator<Item = IpAddr> {
+    let asked = task.service.ports.iter().filter_map(|port| port.node_port);
+    let ports = asked.chain(task.past.backend_ports.iter().copied());
+    let nodes = ports.filter_map(|port| on_nodes.by_port.get(&port)).flatten().copied();
+    task.past.addresses.iter().copied().chain(published(task.service)).chain(nodes)
 }
 
-fn denied_nodes(context: &Context, group: &Group) -> Vec<IpAddr> {
-    let denies: Vec<_> = group.rules.iter().filter(|rule| rule.effect == Effect::Deny).collect();
-    let nodes = context.scope.cluster.nodes.iter().flat_map(|node| &node.addresses);
-    let is_denied = |ip: &IpAddr| denies.iter().any(|rule| rule.destinations.contains(ip));
-    nodes.map(|(_, address)| *address).filter(is_denied).collect()
+/// What the group does at this cluster's nodes. Another cluster may use the same ports at its own.
+struct OnNodes {
+    /// The addresses of Nodes, and of those that this process has seen go.
+    all: BTreeSet<IpAddr>,
+    by_port: BTreeMap<u16, Vec<IpAddr>>,
+    denied: Vec<IpAddr>,
+}
+
+impl OnNodes {
+    fn of(context: &Context, group: &Group) -> Self {
+        let nodes = context.scope.cluster.nodes.iter().flat_map(|node| &node.addresses);
+        let all = nodes.map(|(_, ip)| ip).chain(&context.lessons.former_nodes).copied().collect();
+        let mut found = Self { all, by_port: BTreeMap::new(), denied: Vec::new() };
+        for rule in &group.rules {
+            let nodes: Vec<_> = rule.destinations.intersection(&found.all).copied().collect();
+            for (_, port) in rule.effect.ports() {
+                found.by_port.entry(port).or_default().extend(&nodes);
+            }
+            found.denied.extend(nodes.iter().filter(|_| rule.effect == Effect::Deny));
+        }
+        found
+    }
+}
+
+/// The rules of Kubernetes 1.28 and older go with the Service's next change here, or at once if
+/// they let in more than it asks for.
+fn retire(group: &mut Group, task: &Task, step: &mut Step) {
+    let own = task.frontends.iter().filter(|frontend| frontend.is_only_for(&task.stamps));
+    let addresses = own.filter_map(|frontend| frontend.address).collect();
+    for stamp in &task.stamps {
+        let old = group.old_effects(stamp, &addresses);
+        let is_wide = |place: &Place| {
+            let grants =
+                Family::ALL.into_iter().flat_map(|family| place.wanted.access.grants(family));
+            let open = Openings::of(&grants.map(Effect::Allow).collect());
+            place.wanted.access.needs_rules()
+                && old.iter().any(|old| old.ports().any(|port| !open.covers(old, port)))
+        };
+        if !old.is_empty()
+            && (step.causes.contains_key(&task.service.uid)
+                || task.place.as_ref().is_none_or(is_wide))
+        {
+            for name in group.retire(stamp, &addresses) {
+                step.note(Some(task.service), What::delete(RULE, &name).detail("of an older form"));
+            }
+        }
+    }
 }
 
 fn settle(group: &mut Group, claims: &Claims, address: IpAddr, stake: &Stake, step: &mut Step) {
-    let applies = |rule: &&group::Rule| rule.destinations.contains(&address);
-    let present: BTreeSet<_> =
-        group.rules.iter().filter(applies).map(|rule| rule.effect.clone()).collect();
+    let present = group.effects_at(address);
     let wanted: BTreeSet<_> = stake.wanted.iter().map(|(_, effect)| effect.clone()).collect();
     let (have, want) = (Openings::of(&present), Openings::of(&wanted));
     let is_extra = |effect: &Effect| match effect {
@@ -293,7 +336,7 @@ impl Openings {
     }
 }
 
-const KIND: &str = "security group";
+pub const KIND: &str = "security group";
 pub const RULE: &str = "security rule";
 pub const DESTINATION: &str = "security rule destination";
 const LIMITS: [(&str, usize); 3] = [("rules", 1000), ("sources", 4000), ("destinations", 4000)];

@@ -1,6 +1,7 @@
 //! An index of the balancers: each frontend, its address, and who uses it.
 
 use std::{
+    cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
 };
@@ -16,6 +17,7 @@ use crate::{
     names,
     observed::{Found, Resource},
     scope::{PUBLIC_IPS, Scope},
+    tags::{LAST_FRONTEND, SERVICES},
 };
 
 pub struct Survey<'a> {
@@ -27,7 +29,17 @@ pub struct Survey<'a> {
     by_stamp: BTreeMap<String, BTreeSet<usize>>,
     /// By the id of the public IP, in lower case.
     by_public_ip: BTreeMap<String, usize>,
+    by_address: BTreeMap<IpAddr, usize>,
+    /// By the names of the balancer and the frontend, in lower case.
+    by_name: BTreeMap<(String, String), usize>,
+    /// By the name of the balancer, in lower case.
+    pools: BTreeMap<&'a str, Pools<'a>>,
+    /// For each resource group and Service, the names of the public IPs whose tag lists it.
+    tagged: RefCell<BTreeMap<String, BTreeMap<String, Vec<String>>>>,
 }
+
+/// A balancer's pools by name, in lower case, each with the rules of every kind that use it.
+pub type Pools<'a> = BTreeMap<String, (&'a Value, Vec<&'a Value>)>;
 
 pub struct Frontend<'a> {
     pub balancer: &'a Resource,
@@ -42,6 +54,8 @@ pub struct Frontend<'a> {
     pub rules: Vec<(String, &'a Value)>,
     pub nat: Vec<&'a Value>,
     pub outbound: Vec<&'a Value>,
+    /// The stamp of the Service that left it as its balancer's last, which Azure does not remove.
+    pub left_by: Option<String>,
 }
 
 impl<'a> Survey<'a> {
@@ -49,14 +63,29 @@ impl<'a> Survey<'a> {
         let balancers = scope.balancers()?;
         let frontends: Vec<_> = balancers.values().flat_map(|lb| frontends(scope, lb)).collect();
         let (mut by_stamp, mut by_public_ip) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeMap::new());
+        let (mut by_address, mut by_name) = (BTreeMap::new(), BTreeMap::new());
         for (index, frontend) in frontends.iter().enumerate() {
-            for stamp in frontend.users().chain([&frontend.stamp]) {
+            frontend.address.inspect(|address| _ = by_address.entry(*address).or_insert(index));
+            by_name.insert(key(&frontend.balancer.id, frontend.name()), index);
+            for stamp in frontend.users().chain([&frontend.stamp]).chain(&frontend.left_by) {
                 by_stamp.entry(stamp.clone()).or_default().insert(index);
             }
             by_public_ip.extend(frontend.public_ip.map(|ip| (lower(&ip.id), index)));
         }
         let services = scope.cluster.services.iter().map(|s| (names::stamp(s), &**s)).collect();
-        Ok(Self { balancers, frontends, services, by_stamp, by_public_ip })
+        let pools = balancers.iter().map(|(name, lb)| (name.as_str(), pools(&lb.body))).collect();
+        let tagged = RefCell::default();
+        Ok(Self {
+            balancers,
+            frontends,
+            services,
+            by_stamp,
+            by_public_ip,
+            by_address,
+            by_name,
+            pools,
+            tagged,
+        })
     }
 
     pub fn stamped(&self, stamp: &str) -> impl Iterator<Item = &Frontend<'a>> {
@@ -68,7 +97,34 @@ impl<'a> Survey<'a> {
     }
 
     pub fn at(&self, address: IpAddr) -> Option<&Frontend<'a>> {
-        self.frontends.iter().find(|frontend| frontend.address == Some(address))
+        self.by_address.get(&address).map(|index| &self.frontends[*index])
+    }
+
+    pub fn frontend(&self, balancer: &ResourceId, name: &str) -> Option<&Frontend<'a>> {
+        self.by_name.get(&key(balancer, name)).map(|index| &self.frontends[*index])
+    }
+
+    /// A pool, and the rules that use it.
+    pub fn pool(&self, balancer: &ResourceId, name: &str) -> Option<(&'a Value, &[&'a Value])> {
+        let (balancer, name) = key(balancer, name);
+        self.pools.get(&*balancer)?.get(&name).map(|(body, users)| (*body, users.as_slice()))
+    }
+
+    /// Those of a resource group's public IPs whose tag lists the Service.
+    pub fn tagged(&self, all: &'a Found, service: &Service) -> Vec<&'a Resource> {
+        let Some(first) = all.values().next() else { return Vec::new() };
+        let mut groups = self.tagged.borrow_mut();
+        let index = groups.entry(first.id.group().to_lowercase()).or_insert_with(|| {
+            let mut index = BTreeMap::<_, Vec<_>>::new();
+            for (name, ip) in all {
+                for listed in SERVICES.of(&ip.body).split(',') {
+                    index.entry(listed.trim().to_ascii_lowercase()).or_default().push(name.clone());
+                }
+            }
+            index
+        });
+        let names = index.get(service.name.as_str()).into_iter().flatten();
+        names.filter_map(|name| all.get(name)).collect()
     }
 
     /// Whether this is the stamp of a Service that the cluster does not have.
@@ -110,6 +166,11 @@ impl Frontend<'_> {
         self.rules.iter().map(|(stamp, _)| stamp)
     }
 
+    /// Whether it is only there because its balancer needs one.
+    pub fn is_spare(&self) -> bool {
+        self.left_by.is_some() && self.is_only_for(&BTreeSet::new())
+    }
+
     /// Whether no one but the bearers of `stamps` uses it.
     pub fn is_only_for(&self, stamps: &BTreeSet<String>) -> bool {
         self.nat.is_empty() && self.outbound.is_empty() && self.users().all(|s| stamps.contains(s))
@@ -122,10 +183,25 @@ pub fn pools_of(rule: &Value) -> impl Iterator<Item = &str> {
     several.chain([rule.target(POOL)]).filter(|name| !name.is_empty())
 }
 
-/// The rules of every kind that use a pool.
-pub fn pool_users<'a>(balancer: &'a Value, pool: &str) -> impl Iterator<Item = &'a Value> {
-    let rules = [RULES, OUTBOUND_RULES, NAT_RULES].into_iter().flat_map(|key| balancer.items(key));
-    rules.filter(move |rule| pools_of(rule).any(|name| same(name, pool)))
+pub fn pools(balancer: &Value) -> Pools<'_> {
+    let named = |pool| (Body::name(pool).to_ascii_lowercase(), (pool, Vec::new()));
+    let mut all: Pools = balancer.items(POOLS).iter().map(named).collect();
+    for rule in [RULES, OUTBOUND_RULES, NAT_RULES].into_iter().flat_map(|key| balancer.items(key)) {
+        for name in pools_of(rule).map(str::to_ascii_lowercase).collect::<BTreeSet<_>>() {
+            all.entry(name).and_modify(|(_, users)| users.push(rule));
+        }
+    }
+    all
+}
+
+/// The stamp of the Service that left a balancer last, and the frontend that had to stay.
+pub fn last_frontend(balancer: &Value) -> Option<(&str, &str)> {
+    LAST_FRONTEND.of(balancer).split_once('/')
+}
+
+/// Names a child of a balancer.
+pub fn key(balancer: &ResourceId, name: &str) -> (String, String) {
+    (balancer.name().to_ascii_lowercase(), name.to_ascii_lowercase())
 }
 
 /// Whether a pool's members are interfaces. Azure may list the members of either kind of pool in
@@ -148,9 +224,10 @@ pub fn address_of(body: &Value) -> Option<IpAddr> {
 }
 
 fn frontends<'a>(scope: &Scope<'a>, balancer: &'a Resource) -> impl Iterator<Item = Frontend<'a>> {
+    let last = last_frontend(&balancer.body);
     let frontend = |body: &'a Value| {
         let id = ResourceId::parse(body.property("publicIPAddress").id());
-        let read = id.map_or(Ok(None), |id| scope.find(PUBLIC_IPS, &id));
+        let read = id.map_or(Ok(None), |id| scope.confirm(PUBLIC_IPS, &id));
         let public_ip = read.clone().unwrap_or_default();
         let source = public_ip.map_or(body, |ip| &ip.body);
         let frontend = Frontend {
@@ -164,6 +241,9 @@ fn frontends<'a>(scope: &Scope<'a>, balancer: &'a Resource) -> impl Iterator<Ite
             rules: Vec::new(),
             nat: Vec::new(),
             outbound: Vec::new(),
+            left_by: last
+                .filter(|(_, name)| same(name, body.name()))
+                .map(|(stamp, _)| stamp.into()),
         };
         (body.name().to_ascii_lowercase(), frontend)
     };

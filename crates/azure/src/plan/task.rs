@@ -9,7 +9,7 @@ use kubelane_rest::{Error, ErrorKind};
 use super::{
     Context,
     address::stranger,
-    survey::{Frontend, POOLS, address_of, pools_of},
+    survey::{Frontend, address_of, pools_of},
 };
 use crate::{
     arm::ResourceId,
@@ -17,7 +17,7 @@ use crate::{
     json::{Body, same},
     names,
     observed::{Found, Resource},
-    scope::Scope,
+    scope::{PUBLIC_IPS, Scope},
     tags,
     wanted::{self, Annotations, Wanted},
 };
@@ -79,13 +79,15 @@ impl<'a> Task<'a> {
         for frontend in survey.stamped(&stamp) {
             frontend.unread.clone().map_or(Ok(()), Err)?;
             task.past.groups.extend(frontend.public_ip.map(|ip| ip.id.group().to_lowercase()));
-            task.check_balancer(scope, frontend)?;
+            task.check_balancer(context, frontend)?;
         }
         let home = &scope.settings.resource_group;
-        for ip in task.search(home, wanted::GROUP, |group| scope.public_ips(group))? {
-            if tags::SERVICES.of(&ip.body).to_ascii_lowercase().contains(service.name.as_str()) {
-                task.consider(context, ip)?;
-            }
+        let lists = task.search(home, wanted::GROUP, |group| scope.public_ips(group))?;
+        for ip in lists.into_iter().flat_map(|all| survey.tagged(all, service)) {
+            task.consider(context, ip)?;
+        }
+        if task.is_removed() && task.public_ips.is_empty() {
+            task.confirm_no_public_ip(scope)?;
         }
         // With no rule of its own, only its status leads to a frontend that it has inherited.
         if wanted::wants_no_rules(service) {
@@ -113,7 +115,7 @@ impl<'a> Task<'a> {
         home: &str,
         annotation: &str,
         list: impl Fn(&str) -> Result<&'a Found, Error>,
-    ) -> Result<Vec<&'a Resource>, Error> {
+    ) -> Result<Vec<&'a Found>, Error> {
         let named = Annotations::of(self.service).group(annotation).unwrap_or_default();
         let mut groups: BTreeSet<_> = recorded_groups(self.service).collect();
         groups.extend(self.past.groups.iter().cloned());
@@ -123,7 +125,7 @@ impl<'a> Task<'a> {
         for group in groups {
             let is_home = group == home.to_lowercase();
             match list(&group) {
-                Ok(resources) => found.extend(resources.values()),
+                Ok(resources) => found.push(resources),
                 Err(error) if is_home => return Err(error),
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Invalid) => {}
                 // A mistyped group is forbidden rather than missing, and holds nothing of ours.
@@ -137,6 +139,15 @@ impl<'a> Task<'a> {
     pub fn rules(&self) -> impl Iterator<Item = &'a serde_json::Value> {
         let rules = self.frontends.iter().flat_map(|frontend| &frontend.rules);
         rules.filter(|(stamp, _)| self.stamps.contains(stamp)).map(|(_, rule)| *rule)
+    }
+
+    /// The pools on a balancer that are its own, in lower case. Only its rules prove that.
+    pub fn own_pools(&self, balancer: &ResourceId) -> Vec<String> {
+        let here = self.frontends.iter().filter(|frontend| frontend.is_on(balancer));
+        let rules = here.flat_map(|f| &f.rules).filter(|(stamp, _)| self.stamps.contains(stamp));
+        let used = rules.flat_map(|(_, rule)| pools_of(rule));
+        let own = used.filter(|name| names::own_pool_family(self.service, name).is_some());
+        own.map(str::to_ascii_lowercase).collect()
     }
 
     pub fn fronts(&self) -> &[Front] {
@@ -165,6 +176,24 @@ impl<'a> Task<'a> {
     /// Whether the frontend is of the kind that the Service no longer wants.
     pub fn flips_from(&self, frontend: &Frontend) -> bool {
         self.place.as_ref().is_some_and(|place| frontend.is_internal() != place.wanted.internal)
+    }
+
+    /// Asks by name for the public IPs that may have been made for it too lately to be listed.
+    /// Any that is found joins its list, and the next plan sees it.
+    fn confirm_no_public_ip(&self, scope: &Scope) -> Result<(), Error> {
+        let (service, prefixes) = (self.service, wanted::prefixes(self.service));
+        let prefixes = prefixes.iter().map(|prefix| Some(prefix.name())).chain([None]);
+        let stems = prefixes.map(|prefix| names::public_ip(&scope.cluster.name, service, prefix));
+        let ends = if service.families.len() == 1 { &[""][..] } else { &["", "-IPv6"] };
+        let all: Vec<_> =
+            stems.flat_map(|stem| ends.iter().map(move |end| stem.clone() + end)).collect();
+        let groups = recorded_groups(service).chain([scope.settings.resource_group.clone()]);
+        let mut answers = Vec::new();
+        for group in groups.filter(|group| scope.public_ips(group).is_ok()) {
+            let ids = all.iter().map(|name| scope.network_id(&group, PUBLIC_IPS, name));
+            answers.extend(ids.map(|id| scope.confirm(PUBLIC_IPS, &id).map(drop)));
+        }
+        answers.into_iter().collect()
     }
 
     fn consider(&mut self, context: &Context, ip: &'a Resource) -> Result<(), Failure> {
@@ -201,15 +230,16 @@ impl<'a> Task<'a> {
     }
 
     /// Pools bear the cluster's name, whatever the balancer is called.
-    fn check_balancer(&self, scope: &Scope, frontend: &Frontend) -> Result<(), Failure> {
-        let ours = |pool: &str| {
-            names::cluster_pool_family(&scope.cluster.name, pool).is_some()
-                || names::own_pool_family(self.service, pool).is_some()
-        };
-        let pools = frontend.balancer.body.items(POOLS);
+    fn check_balancer(&self, context: &Context, frontend: &Frontend) -> Result<(), Failure> {
+        let scope = context.scope;
+        let mut ours = Family::ALL.into_iter().flat_map(|family| {
+            let own = names::own_pools(self.service, family);
+            own.into_iter().chain([names::cluster_pool(&scope.cluster.name, family)])
+        });
+        let has_ours = ours.any(|name| context.survey.pool(&frontend.balancer.id, &name).is_some());
         let own_rules = frontend.rules.iter().filter(|(stamp, _)| self.stamps.contains(stamp));
         let used = own_rules.flat_map(|(_, rule)| pools_of(rule)).next();
-        match used.filter(|_| !pools.iter().any(|pool| ours(pool.name()))) {
+        match used.filter(|_| !has_ours) {
             Some(pool) => {
                 let balancer = frontend.balancer.id.name();
                 let found = format!("the Service is on load balancer {balancer}, with pool {pool}");

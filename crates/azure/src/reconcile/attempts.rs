@@ -6,13 +6,13 @@ use kubelane_controller::{Change, Reporter};
 use kubelane_rest::{Error, ErrorKind};
 
 use super::Next;
-use crate::{arm::ResourceId, step::Step};
+use crate::{arm::ResourceId, plan::Landed, step::Step};
 
 #[derive(Default)]
 pub struct Attempts {
     pauses: BTreeMap<ResourceId, usize>,
     races: BTreeMap<ResourceId, usize>,
-    landed: BTreeMap<(ResourceId, BTreeSet<Change>), usize>,
+    pub landed: Landed,
     announced: BTreeSet<Change>,
     /// A write lost a race, and the winner may not be finished.
     is_contended: bool,
@@ -26,29 +26,27 @@ pub enum Hopeless {
 }
 
 impl Attempts {
-    /// What to do about the first stage that has any step.
-    pub fn next(&mut self, stages: Vec<Vec<Step>>) -> Result<Next, Vec<(Step, Hopeless)>> {
-        let Some(stage) = stages.into_iter().find(|stage| !stage.is_empty()) else {
-            return Ok(Next::Done);
+    /// What to do about a stage. `is_put_off` picks the steps that this
+    /// job will not wait for.
+    pub fn next(
+        &mut self,
+        stage: Option<Vec<Step>>,
+        is_put_off: impl Fn(&Step) -> bool,
+    ) -> Result<Next, Vec<(Step, Hopeless)>> {
+        let Some(stage) = stage else { return Ok(Next::Done) };
+        let judge = |step: &Step| {
+            let why = if is_put_off(step) { Hopeless::Busy } else { self.judge(step)? };
+            Some((step.clone(), why))
         };
-        let judge = |step: &Step| self.judge(step).map(|why| (step.clone(), why));
         let hopeless: Vec<_> = stage.iter().filter_map(judge).collect();
         if !hopeless.is_empty() {
             return Err(hopeless);
         }
-        let (waits, mut steps): (Vec<_>, Vec<_>) = stage.into_iter().partition(Step::is_wait);
+        let (waits, steps): (Vec<_>, Vec<_>) = stage.into_iter().partition(Step::is_wait);
         if steps.is_empty() || std::mem::take(&mut self.is_contended) {
             waits.into_iter().for_each(|wait| *self.pauses.entry(wait.id).or_default() += 1);
             return Ok(Next::Pause);
         }
-        // The children of a network resource share its ETag, so only one can be written from one
-        // reading. Instances have their own; a few go at a time, so that the plan stays fresh.
-        let mut taken = BTreeMap::<_, usize>::new();
-        steps.retain(|step| {
-            let count = taken.entry(step.id.root()).or_default();
-            *count += 1;
-            *count <= if step.is_on_machine() { step.width * 16 } else { 1 }
-        });
         Ok(Next::Apply(steps))
     }
 
@@ -107,6 +105,6 @@ pub fn is_race(error: &Error) -> bool {
         || error.kind() == ErrorKind::Conflict && error.has_code("Conflict")
 }
 
-const MOST_PAUSES: usize = 10;
+const MOST_PAUSES: usize = 30;
 const MOST_RACES: usize = 8;
 const MOST_REPEATS: usize = 3;

@@ -17,6 +17,10 @@ pub struct Inquiry {
 }
 
 impl Inquiry {
+    pub fn is_open(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
     pub fn is_deferred(&self, uid: &str) -> bool {
         self.deferred.values().flatten().flatten().any(|deferred| deferred == uid)
     }

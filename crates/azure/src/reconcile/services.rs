@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use kubelane_controller::{Batch, Outcome, Service};
+use kubelane_controller::{Batch, Intent, Outcome, Service};
 use kubelane_rest::{Error, ErrorKind};
 use serde_json::Value;
 
@@ -14,84 +14,133 @@ use super::{
     Job, Next,
     attempts::{Attempts, Hopeless},
     blame::{Inquiry, may_be_one_services},
+    narrowing::Narrowing,
+    salvage::Salvage,
 };
 use crate::{
+    apply::Written,
     arm::ResourceId,
     failure::{Failure, Warning},
     json::{Body, STATE, field},
+    names,
     observed::Observed,
-    plan::{self, Lessons, Plan, survey::POOLS, task},
-    scope::Scope,
+    plan::{
+        self, Lessons, Plan,
+        survey::{POOLS, Survey},
+        task,
+    },
+    scope::{BALANCERS, PUBLIC_IPS, SECURITY_GROUPS, Scope},
     settings::Settings,
-    step::{Step, Verb},
+    step::Step,
 };
 
 pub struct Services<'a> {
     settings: &'a Settings,
     batch: &'a Batch,
     answer: &'a (dyn Fn(&Service, Outcome) + Sync),
-    /// Those without an answer, oldest first. The cloud keeps what it holds for all others.
-    open: Vec<Arc<Service>>,
+    /// Those without an answer, by UID. The cloud keeps what it holds for all others.
+    open: BTreeMap<&'a str, &'a Arc<Service>>,
     lessons: Lessons,
     attempts: Attempts,
     inquiry: Inquiry,
     /// Resources as they were before an operation of ours failed on them.
     last_good: BTreeMap<ResourceId, Value>,
+    salvage: Option<Salvage>,
+    narrowing: Narrowing,
+    is_narrowing: bool,
     warned: BTreeSet<(String, Warning)>,
     recorded: BTreeMap<String, BTreeSet<String>>,
-    /// What Services were told to wait for, which membership is to bring about.
-    pub awaiting: BTreeSet<ResourceId>,
+    /// The resources that this batch has tried to salvage.
+    pub salvaged: BTreeSet<ResourceId>,
+    /// Top-level resources that this batch waits for no longer.
+    pub slow: BTreeSet<ResourceId>,
+    /// The UIDs of the Services for which an earlier batch has left a write running. It may still
+    /// be held up by a rate limit, and then nothing in Azure shows it.
+    pub in_flight: BTreeSet<String>,
+    /// What each Service needs membership to bring about, by UID.
+    pub awaiting: BTreeMap<String, ResourceId>,
 }
 
 impl<'a> Services<'a> {
     pub fn new(
         settings: &'a Settings,
         batch: &'a Batch,
-        lessons: Lessons,
+        mut lessons: Lessons,
         answer: &'a (dyn Fn(&Service, Outcome) + Sync),
     ) -> Self {
+        let mut attempts = Attempts::default();
+        attempts.landed = std::mem::take(&mut lessons.landed);
         Self {
             settings,
             batch,
             answer,
-            open: batch.services.clone(),
+            open: batch.services.iter().map(|service| (service.uid.as_str(), service)).collect(),
             lessons,
-            attempts: Attempts::default(),
+            attempts,
             inquiry: Inquiry::default(),
             last_good: BTreeMap::new(),
+            salvage: None,
+            narrowing: Narrowing::default(),
+            is_narrowing: false,
             warned: BTreeSet::new(),
             recorded: BTreeMap::new(),
-            awaiting: BTreeSet::new(),
+            salvaged: BTreeSet::new(),
+            slow: BTreeSet::new(),
+            in_flight: BTreeSet::new(),
+            awaiting: BTreeMap::new(),
         }
     }
 
+    /// What the next batch should know.
+    pub fn take_lessons(&mut self) -> Lessons {
+        let mut landed = std::mem::take(&mut self.attempts.landed);
+        landed.retain(|(id, _), _| self.slow.contains(&id.root()));
+        Lessons { landed, ..std::mem::take(&mut self.lessons) }
+    }
+
+    /// Whether it is singling out or undoing a fault, which the next batch could not carry on.
+    pub fn is_isolating(&self) -> bool {
+        self.inquiry.is_open() || !self.last_good.is_empty() || self.salvage.is_some()
+    }
+
+    pub fn unrecorded(&mut self, service: &Service, why: String) {
+        self.close(&service.uid, Failure::blocked(why).into());
+    }
+
     fn close(&mut self, uid: &str, outcome: Outcome) {
-        if let Some(index) = self.open.iter().position(|service| service.uid == uid) {
-            (self.answer)(&self.open.remove(index), outcome);
+        let Some(service) = self.open.remove(uid) else { return };
+        if service.intent == Intent::Ensure && !matches!(outcome, Outcome::Ready(_)) {
+            self.narrowing.services.push(service.clone());
         }
+        (self.answer)(service, outcome);
     }
 
     fn warn(&mut self, plan: &mut Plan) {
         for (uid, warning) in std::mem::take(&mut plan.warnings) {
-            let service = self.open.iter().find(|service| service.uid == uid);
+            let service = self.open.get(&*uid);
             if let Some(service) = service.filter(|_| self.warned.insert((uid, warning.clone()))) {
                 self.batch.reporter.warn(service, warning.0, warning.1);
             }
         }
     }
 
-    fn record_groups(&mut self, plan: &Plan) {
-        for service in &self.open {
-            let Some(groups) = plan.groups.get(&service.uid) else { continue };
-            let known = self.recorded.entry(service.uid.clone());
+    /// Returns the annotations that name a new group. Dropping a group can land at any time.
+    fn record_groups(&mut self, plan: &Plan) -> Vec<(Arc<Service>, String)> {
+        let mut records = Vec::new();
+        for (uid, groups) in &plan.groups {
+            let Some(service) = self.open.get(&**uid).copied() else { continue };
+            let known = self.recorded.entry(uid.clone());
             let known = known.or_insert_with(|| task::recorded_groups(service).collect());
-            if known != groups {
-                known.clone_from(groups);
-                let list = groups.iter().cloned().collect::<Vec<_>>().join(",");
+            let list = groups.iter().cloned().collect::<Vec<_>>().join(",");
+            if !groups.is_subset(known) {
+                records.push((service.clone(), list));
+            } else if known != groups {
                 let value = Some(&*list).filter(|list| !list.is_empty());
                 self.batch.reporter.annotate(service, task::RECORDED_GROUPS, value);
             }
+            known.clone_from(groups);
         }
+        records
     }
 
     /// A failed operation leaves its body in place. Planning from the body before it takes the
@@ -99,6 +148,10 @@ impl<'a> Services<'a> {
     fn restore(&mut self, observed: &mut Observed) {
         self.lessons.restored.clear();
         self.last_good.retain(|id, good| {
+            // A batch that has just heard of the failure has yet to read the resource.
+            if !observed.covers(id) {
+                return true;
+            }
             let Some(body) = observed.body_mut(id).filter(|body| body.has_failed()) else {
                 return false;
             };
@@ -116,18 +169,64 @@ impl<'a> Services<'a> {
         }
         concerned.iter().for_each(|uid| self.close(uid, outcome.clone()));
     }
-}
 
-impl Job for Services<'_> {
-    fn next(&mut self, observed: &mut Observed) -> Next {
-        self.restore(observed);
+    fn wait_for_membership(&mut self, uid: String, id: ResourceId) {
+        let verb = if id.is_kind(POOLS) { "join" } else { "leave" };
+        let on = format!("nodes to {verb} load balancer {}", id.root().name());
+        let outcome = match self.lessons.trouble(&id) {
+            Some(error) => Failure::blocked(format!("cannot get {on}: {error}")).into(),
+            None => Outcome::Waiting { on, after: SOON },
+        };
+        self.close(&uid, outcome);
+        self.awaiting.insert(uid, id);
+    }
+
+    /// None once there is no salvage under way.
+    fn salvage(&mut self, observed: &Observed) -> Option<Next> {
+        let salvage = self.salvage.as_mut()?;
+        let scope = Scope::new(self.settings, &self.batch.cluster, observed);
+        let (survey, _) = (Survey::of(&scope), scope.security_group());
+        if let unread @ [_, ..] = &scope.unread()[..] {
+            return Some(Next::Read(unread.to_vec()));
+        }
+        let present = observed.body(&salvage.id).filter(|body| body.has_failed());
+        let step = survey.ok().zip(present).and_then(|(survey, body)| salvage.step(&survey, body));
+        if step.is_none() {
+            self.end_salvage(&BTreeSet::new());
+        }
+        step.map(|step| Next::Apply(vec![step]))
+    }
+
+    /// `withdrawn` are the stamps without which the resource could be written.
+    fn end_salvage(&mut self, withdrawn: &BTreeSet<String>) {
+        let Some(Salvage { id, tried, .. }) = self.salvage.take() else { return };
+        for service in &self.batch.cluster.services {
+            let stamp = names::stamp(service);
+            if tried.contains(&stamp) && !self.open.contains_key(&*service.uid) {
+                self.batch.reporter.revisit(service, Duration::ZERO);
+            }
+            if withdrawn.contains(&stamp) && !service.ingress.is_empty() {
+                let text = format!(
+                    "Azure failed every operation on {}/{} until this Service's rules were taken \
+                     out; they are being put back",
+                    id.kind(),
+                    id.name()
+                );
+                self.batch.reporter.warn(service, "RulesWithdrawn", text);
+            }
+        }
+    }
+
+    fn serve(&mut self, observed: &Observed) -> Next {
         loop {
-            let acting = self.open.iter().filter(|service| !self.inquiry.is_deferred(&service.uid));
-            let acting: Vec<_> = acting.map(Arc::as_ref).collect();
-            let scope = Scope::new(self.settings, &self.batch.cluster, observed);
-            if self.open.is_empty() && self.lessons.restored.is_empty() {
+            if self.open.is_empty() && self.last_good.is_empty() {
                 return Next::Done;
             }
+            let is_acting =
+                |uid: &str| self.open.contains_key(uid) && !self.inquiry.is_deferred(uid);
+            let acting = self.batch.services.iter().filter(|service| is_acting(&service.uid));
+            let acting: Vec<_> = acting.map(Arc::as_ref).collect();
+            let scope = Scope::new(self.settings, &self.batch.cluster, observed);
             let mut plan = plan::plan(&scope, &acting, &self.lessons);
             if let unread @ [_, ..] = &scope.unread()[..] {
                 return Next::Read(unread.to_vec());
@@ -135,58 +234,63 @@ impl Job for Services<'_> {
             self.lessons.pasts.append(&mut plan.pasts);
             self.warn(&mut plan);
             if !plan.refusals.is_empty() {
-                plan.refusals
-                    .into_iter()
-                    .for_each(|(uid, failure)| self.close(&uid, failure.into()));
-                continue;
-            }
-            self.record_groups(&plan);
-            std::mem::take(&mut plan.done)
-                .into_iter()
-                .for_each(|(uid, done)| self.close(&uid, done));
-            if !plan.awaiting.is_empty() {
-                for (uid, id) in plan.awaiting {
-                    let (balancer, joins) = (id.root(), id.is_kind(POOLS));
-                    let on = format!(
-                        "nodes to {} load balancer {}",
-                        if joins { "join" } else { "leave" },
-                        balancer.name()
-                    );
-                    self.close(&uid, Outcome::Waiting { on, after: SOON });
-                    self.awaiting.insert(id);
+                for (uid, failure) in plan.refusals {
+                    self.close(&uid, failure.into());
                 }
                 continue;
             }
-            match self.attempts.next(plan.stages) {
-                Ok(Next::Done) if self.inquiry.resume() => {}
+            let records = self.record_groups(&plan);
+            if !records.is_empty() {
+                return Next::Record(records);
+            }
+            let before = (self.open.len(), self.lessons.stubborn.len());
+            self.awaiting.append(&mut plan.unfinished);
+            for (uid, mut outcome) in plan.done {
+                if self.in_flight.contains(&uid) {
+                    outcome = Outcome::Waiting { on: "an earlier write".into(), after: SOON };
+                }
+                self.close(&uid, outcome);
+            }
+            if !plan.awaiting.is_empty() {
+                plan.awaiting.into_iter().for_each(|(uid, id)| self.wait_for_membership(uid, id));
+                continue;
+            }
+            let waits = self.is_isolating();
+            let is_put_off =
+                |step: &Step| self.slow.contains(&step.id.root()) || step.is_wait() && !waits;
+            let stage = plan.stages.into_iter().find(|stage| !stage.is_empty());
+            match self.attempts.next(stage, is_put_off) {
+                Ok(Next::Done) if self.inquiry.resume() => continue,
+                Ok(Next::Done) => {}
                 Ok(next) => return next,
                 Err(hopeless) => {
-                    let before = (self.open.len(), self.lessons.stubborn.len());
                     for (step, why) in hopeless {
                         let text = why.describe(&step);
                         let outcome = match why {
-                            Hopeless::Busy => Outcome::Waiting { on: text, after: LATER },
+                            Hopeless::Busy => Outcome::Waiting { on: text, after: SOON },
                             Hopeless::Undone => Failure::blocked(text).into(),
                         };
                         self.give_up(&step, &outcome);
                     }
-                    if before == (self.open.len(), self.lessons.stubborn.len()) {
-                        return Next::Done;
-                    }
                 }
+            }
+            if before == (self.open.len(), self.lessons.stubborn.len()) {
+                return Next::Done;
             }
         }
     }
 
-    fn announce(&mut self, step: &Step) {
-        self.attempts.announce(step, &self.batch.reporter);
+    fn narrow(&mut self, observed: &Observed) -> Next {
+        let scope = Scope::new(self.settings, &self.batch.cluster, observed);
+        let step = self.narrowing.step(&scope);
+        if let unread @ [_, ..] = &scope.unread()[..] {
+            return Next::Read(unread.to_vec());
+        }
+        let is_put_off = |step: &Step| step.is_wait() || self.slow.contains(&step.id);
+        self.attempts.next(step.map(|step| vec![step]), is_put_off).unwrap_or(Next::Done)
     }
 
-    fn finished(&mut self, step: &Step, observed: &Observed, result: Result<(), Error>) {
-        if result.is_ok() {
-            self.inquiry.landed(&step.id);
-        }
-        let Err(error) = self.attempts.finished(step, result) else { return };
+    fn refused(&mut self, step: &Step, before: Option<&Value>, error: &Error) {
         let outcome = match error.kind() {
             ErrorKind::Throttled => Outcome::Waiting {
                 on: format!("Azure's rate limit: {error}"),
@@ -195,34 +299,92 @@ impl Job for Services<'_> {
             _ => Failure::from(error.clone()).into(),
         };
         if error.kind() == ErrorKind::NotPermitted {
-            self.last_good.clear();
-            return self
-                .open
-                .clone()
-                .iter()
-                .for_each(|service| self.close(&service.uid, outcome.clone()));
-        }
-        let is_balancer = step.id.is_kind("loadBalancers");
-        // Something that we cannot see may hold on to it. It can still lose its frontends.
-        if is_balancer && matches!(step.verb, Verb::Delete) && may_be_one_services(&error) {
-            self.lessons.stubborn.insert(step.id.clone());
+            for service in &self.batch.services {
+                self.close(&service.uid, outcome.clone());
+            }
+            (self.last_good, self.salvage, self.narrowing) = Default::default();
             return;
         }
-        // A failed public IP blocks its balancer, so it is everyone's concern too.
-        let is_shared = is_balancer
-            || step.id.is_kind("networkSecurityGroups")
-            || step.id.is_kind("publicIPAddresses") && observed.body(&step.id).is_some();
-        if error.kind() == ErrorKind::Failed && is_shared && !step.causes.is_empty() {
-            let before = observed.body(&step.id).cloned().unwrap_or_default();
-            self.last_good.entry(step.id.clone()).or_insert(before);
+        if self.is_narrowing {
+            return self.narrowing.refused(step, error, &self.batch.reporter);
+        }
+        let id = &step.id;
+        // Something that we cannot see may hold on to it. Membership looks for that, and tries again.
+        if id.is_kind(BALANCERS) && step.is_deletion() && may_be_one_services(error) {
+            self.lessons.stubborn.insert(id.clone());
+            return;
+        }
+        if error.kind() == ErrorKind::Failed {
+            let is_shared = id.is_kind(BALANCERS) || id.is_kind(SECURITY_GROUPS);
+            let found_failed = before.filter(|body| body.has_failed());
+            if let Some(body) = found_failed.filter(|_| is_shared)
+                && !self.last_good.contains_key(id)
+                && !self.salvaged.contains(id)
+            {
+                // One at a time: another that has failed too will fail again in its turn.
+                if self.salvage.is_none() {
+                    let is_thorough = !self.lessons.salvaged.contains(id);
+                    self.salvaged.insert(id.clone());
+                    self.salvage = Some(Salvage::new(id.clone(), body.clone(), is_thorough));
+                }
+                return;
+            }
+            // A failed public IP blocks its balancer, so it is everyone's concern too.
+            if (is_shared || id.is_kind(PUBLIC_IPS) && before.is_some()) && !step.causes.is_empty()
+            {
+                self.last_good.entry(id.clone()).or_insert(before.cloned().unwrap_or_default());
+            }
         }
         if step.causes.is_empty() {
             return self.give_up(step, &outcome);
         }
         let suspects = self.batch.services.iter().map(|service| service.uid.clone());
         let suspects = suspects.filter(|uid| step.causes.contains_key(uid)).collect();
-        for uid in self.inquiry.refused(step, suspects, &error) {
+        for uid in self.inquiry.refused(step, suspects, error) {
             self.close(&uid, outcome.clone());
+        }
+    }
+}
+
+impl Job for Services<'_> {
+    fn next(&mut self, observed: &mut Observed) -> Next {
+        if !self.is_narrowing {
+            if let Some(next) = self.salvage(observed) {
+                return next;
+            }
+            self.restore(observed);
+            match self.serve(observed) {
+                Next::Done => self.is_narrowing = true,
+                next => return next,
+            }
+            // What could not be undone must not pass for the state of the cloud.
+            if !self.lessons.restored.is_empty() && !self.narrowing.services.is_empty() {
+                self.last_good.clear();
+                return Next::Pause;
+            }
+        }
+        self.narrow(observed)
+    }
+
+    fn announce(&mut self, step: &Step) {
+        self.attempts.announce(step, &self.batch.reporter);
+    }
+
+    fn finished(&mut self, step: &Step, before: Option<&Value>, result: Written) {
+        if let Ok(after) = &result {
+            self.inquiry.landed(&step.id);
+            self.lessons.wrote(step, after.as_ref());
+        }
+        if let Some(salvage) = self.salvage.as_mut().filter(|salvage| salvage.id == step.id) {
+            let withdrawn = salvage.advance();
+            return match result {
+                Ok(_) => self.end_salvage(&withdrawn),
+                Err(error) if may_be_one_services(&error) => {}
+                Err(_) => self.end_salvage(&BTreeSet::new()),
+            };
+        }
+        if let Err(error) = self.attempts.finished(step, result.map(drop)) {
+            self.refused(step, before, &error);
         }
     }
 }

@@ -113,6 +113,11 @@ impl Settings {
             settings.load_balancer_sku == Sku::Basic,
             !settings.multiple_load_balancers.is_empty(),
         );
+        if basic {
+            let text = "is basic, which Azure retired on 30 September 2025; with standard, the \
+                        balancers are made anew and keep their addresses";
+            fields.warn(SKU, text);
+        }
         if basic && settings.disable_outbound_snat {
             return Err(fields.fault("disableOutboundSNAT", "needs loadBalancerSku standard"));
         }
@@ -132,8 +137,9 @@ impl Settings {
         let (subscription, group) = (or("subscriptionId", "")?, or("resourceGroup", "")?);
         let sides =
             [("internal", (true, false)), ("external", (false, true)), ("all", (true, true))];
+        let preconfigured = fields.choice("preConfiguredBackendPoolLoadBalancerTypes", &sides);
         let preconfigured =
-            fields.choice("preConfiguredBackendPoolLoadBalancerTypes", &sides)?.unwrap_or_default();
+            fields.or_else(preconfigured, None, "it is ignored").unwrap_or_default();
         let skus = [("standard", Sku::Standard), ("basic", Sku::Basic)];
         let vm_types = [
             ("vmss", VmType::Vmss),
@@ -161,7 +167,13 @@ impl Settings {
             azure_stack: false,
             load_balancer_sku: fields.choice(SKU, &skus)?.unwrap_or(Sku::Standard),
             load_balancer_name: fields.text("loadBalancerName")?,
-            vm_type: fields.choice("vmType", &vm_types)?.unwrap_or(VmType::Vmss),
+            vm_type: fields
+                .or_else(
+                    fields.choice("vmType", &vm_types),
+                    Some(VmType::Standard),
+                    "using standard",
+                )
+                .unwrap_or(VmType::Vmss),
             primary_scale_set_name: fields.text("primaryScaleSetName")?,
             primary_availability_set_name: fields.text("primaryAvailabilitySetName")?,
             disable_availability_set_nodes: fields.is_on("disableAvailabilitySetNodes")?,
@@ -195,7 +207,7 @@ impl Settings {
                 .map(Into::into)
                 .collect(),
             put_vmss_vm_batch_size: fields
-                .number("putVMSSVMBatchSize", 1..=1_000_000)?
+                .or_else(fields.number("putVMSSVMBatchSize", 1..=1_000_000), None, "using 1")
                 .unwrap_or(1),
             enable_migrate_to_ip_based_backend_pool_api: fields
                 .is_on("enableMigrateToIPBasedBackendPoolAPI")?,
@@ -227,7 +239,8 @@ fn refuse_service_gateway(fields: &Fields<'_>) -> Result<(), ConfigError> {
 fn extended_location(fields: &Fields<'_>) -> Result<Option<ExtendedLocation>, ConfigError> {
     const NAME: &str = "extendedLocationName";
     const KIND: &str = "extendedLocationType";
-    match (fields.text(NAME)?, fields.choice(KIND, &[("EdgeZone", "EdgeZone")])?) {
+    let kind = fields.choice(KIND, &[("EdgeZone", "EdgeZone")]);
+    match (fields.text(NAME)?, fields.or_else(kind, Some("EdgeZone"), "using EdgeZone")) {
         (Some(name), Some(kind)) => return Ok(Some(ExtendedLocation { name, kind: kind.into() })),
         (Some(_), None) => fields.warn(NAME, format!("has no effect without {KIND}")),
         (None, Some(_)) => fields.warn(KIND, format!("has no effect without {NAME}")),

@@ -20,7 +20,8 @@ use crate::auth::Certificate;
 pub struct Connection {
     pub(crate) cloud: Cloud,
     pub(crate) azure_stack: bool,
-    pub(crate) subscription: String,
+    /// Where the balancers and public IPs are. Zones differ by subscription.
+    pub(crate) network_subscription: String,
     /// Empty for a managed identity, as is `client_id`.
     pub(crate) tenant: String,
     pub(crate) client_id: String,
@@ -103,7 +104,7 @@ impl Connection {
         Ok(Self {
             cloud: cloud(fields, name, is_stack, env)?,
             azure_stack: !fields.is_on("disableAzureStackCloud")? && is_stack,
-            subscription: settings.subscription_id.clone(),
+            network_subscription: network.clone(),
             tenant,
             client_id,
             credential,
@@ -127,11 +128,14 @@ fn credential(fields: &Fields<'_>, env: Env<'_>) -> Result<Credential, ConfigErr
     const TOKEN_FILE: &str = "aadFederatedTokenFile";
     const CERTIFICATE: &str = "aadClientCertPath";
     const HOSTED: &str = "is for the control plane that AKS hosts, and is not supported";
-    if fields.text("aadMSIDataPlaneIdentityPath")?.is_some() {
-        return Err(fields.fault("aadMSIDataPlaneIdentityPath", HOSTED));
+    const DATA_PLANE: &str = "aadMSIDataPlaneIdentityPath";
+    const AUXILIARY: &str = "auxiliaryTokenProvider";
+    let data_plane = fields.text(DATA_PLANE)?.is_some();
+    if data_plane {
+        fields.warn(DATA_PLANE, HOSTED);
     }
-    if fields.object("auxiliaryTokenProvider")?.is_some() {
-        return Err(fields.fault("auxiliaryTokenProvider", HOSTED));
+    if fields.object(AUXILIARY)?.is_some() {
+        fields.warn(AUXILIARY, HOSTED);
     }
     let (federated, token_file) =
         (fields.is_on("useFederatedWorkloadIdentityExtension")?, fields.text(TOKEN_FILE)?);
@@ -154,6 +158,7 @@ fn credential(fields: &Fields<'_>, env: Env<'_>) -> Result<Credential, ConfigErr
         (None, Some(path)) => Certificate::read(Path::new(&path), password.as_ref().map_or("", Secret::expose))
             .map(Credential::Certificate)
             .map_err(|problem| fields.fault(CERTIFICATE, format!("is unusable: {problem}"))),
+        (None, None) if data_plane => Err(fields.fault(DATA_PLANE, HOSTED)),
         (None, None) => Err(fields.fault(
             "aadClientSecret",
             "is missing; set it, or aadClientCertPath, useManagedIdentityExtension or useFederatedWorkloadIdentityExtension",

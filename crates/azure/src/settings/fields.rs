@@ -104,6 +104,16 @@ impl<'a> Fields<'a> {
         })
     }
 
+    /// For a value with which upstream starts all the same: a wrong one gets a warning, and means
+    /// `fallback`. `instead` says so in words.
+    pub fn or_else<T>(&self, read: Read<T>, fallback: Option<T>, instead: &str) -> Option<T> {
+        read.unwrap_or_else(|mut error| {
+            error.problem = format!("{}; {instead}", error.problem);
+            self.notes.warnings.borrow_mut().push(error);
+            fallback
+        })
+    }
+
     pub fn object(&self, key: &'static str) -> Read<Self> {
         self.ask(key).map(|node| self.nested(node, key)).transpose()
     }

@@ -53,23 +53,21 @@ impl Rates {
                 burst: fields.number(burst, 1..=u32::MAX)?.unwrap_or(default.burst),
             })
         };
+        let is_set = |key| matches!(fields.number(key, 0.001..=f64::MAX), Ok(Some(_)));
+        // A limit with no figures is ARM's own.
+        let general = general.or((!FIGURES.into_iter().any(is_set)).then_some(ARMS));
         let read = general.map_or(Rate { per_second: 1.0, burst: 5 }, |general| general.read);
-        let read = rate("cloudProviderRateLimitQPS", "cloudProviderRateLimitBucket", read)?;
+        let read = rate(FIGURES[0], FIGURES[1], read)?;
         let write = general.map_or(read, |general| general.write);
-        Ok(Self {
-            read,
-            write: rate(
-                "cloudProviderRateLimitQPSWrite",
-                "cloudProviderRateLimitBucketWrite",
-                write,
-            )?,
-        })
+        Ok(Self { read, write: rate(FIGURES[2], FIGURES[3], write)? })
     }
 }
 
 pub(super) fn backoff(fields: &Fields<'_>) -> Result<Backoff, ConfigError> {
     let chosen = Backoff {
-        retries: fields.number("cloudProviderBackoffRetries", 1..=1000)?.unwrap_or(3),
+        retries: fields
+            .or_else(fields.number("cloudProviderBackoffRetries", 1..=1000), None, "using 3")
+            .unwrap_or(3),
         first: Duration::from_secs_f64(
             fields.number("cloudProviderBackoffDuration", 0.001..=3600.0)?.unwrap_or(5.0),
         ),
@@ -82,6 +80,16 @@ pub(super) fn backoff(fields: &Fields<'_>) -> Result<Backoff, ConfigError> {
 }
 
 const ON: &str = "cloudProviderRateLimit";
+const FIGURES: [&str; 4] = [
+    "cloudProviderRateLimitQPS",
+    "cloudProviderRateLimitBucket",
+    "cloudProviderRateLimitQPSWrite",
+    "cloudProviderRateLimitBucketWrite",
+];
+const ARMS: Rates = Rates {
+    read: Rate { per_second: 25.0, burst: 250 },
+    write: Rate { per_second: 10.0, burst: 200 },
+};
 const KEYS: [&str; 10] = [
     "availabilitySetRateLimit",
     "interfaceRateLimit",

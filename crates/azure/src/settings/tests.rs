@@ -153,10 +153,9 @@ fn what_cannot_work_is_refused_with_its_line() {
         ("serviceGatewayEnabled: true", "asks for the service gateway"),
         ("loadBalancerSku: Service", "asks for the service gateway"),
         ("loadBalancerBackendPoolConfigurationType: podIP", "asks for the service gateway"),
-        ("aadMSIDataPlaneIdentityPath: /x", "is not supported"),
-        ("auxiliaryTokenProvider: {vaultName: x}", "is not supported"),
+        ("aadMSIDataPlaneIdentityPath: /x, aadClientSecret: ''", "is not supported"),
         ("loadBalancerSku: basic, disableOutboundSNAT: true", "needs loadBalancerSku standard"),
-        ("vmType: aks", "vmType is \"aks\"; expected one of vmss, vmssflex, standard"),
+        ("loadBalancerSku: gold", "is \"gold\"; expected one of standard, basic"),
         ("enableVmssFlexNodes: 2", "expected true or false"),
         ("clusterServiceSharedLoadBalancerHealthProbePort: 65536", "from 1 to 65535"),
         ("cloudProviderRateLimitQPS: NaN", "expected a number"),
@@ -185,6 +184,36 @@ fn what_cannot_work_is_refused_with_its_line() {
         assert!(!found.contains("hunter2"));
     }
     assert!(!format!("{:?}", with("")).contains("hunter2"));
+}
+
+#[test]
+fn what_upstream_starts_with_gets_a_warning() {
+    for (keys, like) in [
+        ("vmType: aks", "vmType: standard"),
+        ("vmType: availabilityset", "vmType: standard"),
+        ("putVMSSVMBatchSize: -1", ""),
+        ("cloudProviderBackoffRetries: -1", ""),
+        ("preConfiguredBackendPoolLoadBalancerTypes: none", ""),
+        (
+            "extendedLocationType: Unknown, extendedLocationName: e",
+            "extendedLocationType: EdgeZone, extendedLocationName: e",
+        ),
+        ("aadMSIDataPlaneIdentityPath: /x", ""),
+        ("auxiliaryTokenProvider: {vaultName: x}", ""),
+        ("loadBalancerSku: basic", "loadBalancerSku: basic"),
+    ] {
+        let (found, like) = (with(keys).unwrap(), with(like).unwrap());
+        assert_eq!((found.settings, found.connection), (like.settings, like.connection));
+        let start = format!("azure.json:2: {}", keys.split(':').next().unwrap());
+        assert!(matches!(&found.warnings[..], [one] if one.starts_with(&start)), "{keys}");
+    }
+}
+
+#[test]
+fn a_rate_limit_with_no_figures_is_arms_own() {
+    let limits = with("cloudProviderRateLimit: true").unwrap().connection.limits;
+    let rates = [false, true].map(|write| limits.rate("interfaceRateLimit", write).unwrap());
+    assert_eq!(rates.map(|rate| (rate.per_second, rate.burst)), [(25.0, 250), (10.0, 200)]);
 }
 
 #[test]

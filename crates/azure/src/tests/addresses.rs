@@ -195,7 +195,9 @@ fn azure_pip_ip_tags_and_f6_never_make_a_public_ip_anew() {
         [json!({ "ipTagType": "RoutingPreference", "tag": "Internet" })]
     );
     world.service("web").annotate("azure-pip-ip-tags", "");
-    assert_says(&world.refusal_of("web"), "would change the address");
+    let pass = world.converge();
+    assert_says(&pass.warnings, "would change the address");
+    assert_eq!(pass.changes, []);
     world.configure(json!({ "enableIPTagMutationForExistingPublicIP": true }));
     assert_eq!(world.converge().order(), ["PUT publicIPAddresses"]);
     assert!(world.only(IPS).items("ipTags").is_empty());

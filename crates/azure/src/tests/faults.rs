@@ -1,6 +1,5 @@
 //! Addresses that must not be lost, leaked or taken from others.
 
-use kubelane_controller::Outcome;
 use kubelane_rest::{Error, ErrorKind};
 use serde_json::{Value, json};
 
@@ -50,17 +49,22 @@ fn f1_order_case_and_filled_in_fields_are_no_drift() {
 }
 
 #[test]
-fn f1_leftovers_are_reported_and_stay() {
+fn f1_an_orphan_is_closed_and_its_address_is_reported_and_stays() {
     let mut world = served(&[]);
     world.serve(service("gone", &[]));
+    let address = world.address("gone");
     world.cluster.services.pop();
     let old = json!({ "name": format!("{}-TCP-80-Internet", world.stamp("web")), "properties": { "priority": 600 } });
     world.group().items_mut("securityRules").push(old);
+    world.cluster.default_class = false;
     assert_eq!(world.converge().changes, []);
+    world.cluster.default_class = true;
+    assert_eq!(world.converge().order(), ["PUT networkSecurityGroups", "PUT loadBalancers"]);
+    assert!(world.openings(&address).is_empty() && !world.openings_of("web").is_empty());
     let found = orphans(&Scope::new(&world.settings, &world.cluster, &world.cloud)).unwrap();
     let kinds: Vec<_> = found.iter().map(|orphan| orphan.kind).collect();
-    assert_eq!(kinds, ["frontend", "rule", "probe", "public IP", "security rule"]);
-    assert_says(&found[3].detail, "default/gone");
+    assert_eq!(kinds, ["frontend", "public IP", "security rule"]);
+    assert_says(&found[1].detail, "default/gone");
 }
 
 #[test]
@@ -100,17 +104,12 @@ fn f6_only_what_tags_prove_ours_is_deleted() {
 }
 
 #[test]
-fn f6_another_sku_is_refused_rather_than_made_anew() {
+fn f6_standard_is_not_made_anew_as_basic() {
     for kind in [&[][..], &[INTERNAL]] {
-        let mut world = World::with(json!({ "loadBalancerSku": "basic" }));
-        world.serve(service("web", kind));
-        world.configure(json!({}));
-        assert_says(&world.refusal_of("web"), "is not of the Standard SKU");
+        let mut world = served(kind);
+        world.configure(json!({ "loadBalancerSku": "basic" }));
+        assert_says(&world.refusal_of("web"), "is not of the Basic SKU");
     }
-    let mut world = World::with(json!({ "loadBalancerSku": "basic" }));
-    world.serve(service("web", &[INTERNAL, ("azure-load-balancer-mode", "pool")]));
-    world.configure(json!({}));
-    assert_says(&world.refusal_of("web"), "pool-internal is not of the Standard SKU");
 }
 
 #[test]
@@ -159,10 +158,6 @@ fn a_failed_read_deletes_nothing_and_keeps_the_finalizer() {
         world.service("web").ingress.clear();
         assert_eq!(world.refusal_of("web"), "unread");
     }
-    let mut world = World::new();
-    world.add(Service { intent: Intent::Remove, ..service("unborn", &[]) });
-    fail_reads(&mut world, "g", BALANCERS, ErrorKind::Forbidden);
-    assert_eq!(world.pass().answers["unborn"], Outcome::Removed);
 }
 
 #[test]

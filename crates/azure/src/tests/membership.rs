@@ -50,9 +50,8 @@ fn labels_keep_nodes_out() {
         for (mut world, expected) in
             [(World::new(), addresses), (World::of_interfaces(), interfaces)]
         {
-            world.serve(service("web", &[]));
             world.node("pool0").labels.insert(key.into(), value.into());
-            world.converge();
+            world.serve(service("web", &[]));
             assert_eq!(world.members("k", "k").len(), expected, "{key}");
         }
     }
@@ -195,7 +194,8 @@ fn the_first_service_waits_for_a_member_and_the_last_for_the_balancer_to_go() {
     world.service("web").annotate(INTERNAL.0, "true");
     assert!(waits(&mut world));
     assert_eq!(world.balancer_of("web"), "k k-internal");
-    world.converge();
+    assert_eq!(world.pass().ready(), ["web"]);
+    assert_eq!(world.converge().order(), ["DELETE publicIPAddresses"]);
 
     world.service("web").intent = Intent::Remove;
     assert!(waits(&mut world));
@@ -253,31 +253,50 @@ fn a_scale_set_that_holds_on_to_the_balancer_is_detached() {
 fn a_deleted_node_leaves_its_pool_even_if_its_machine_stays() {
     let (mut world, mut memory) = (World::of_interfaces(), Memory::default());
     world.serve(service("web", &[]));
-    memory.see(&world.cluster.clone().into());
+    memory.see(&world.cluster.clone().into(), Instant::now());
     world.cluster.nodes.pop();
-    memory.see(&world.cluster.clone().into());
+    memory.see(&world.cluster.clone().into(), Instant::now());
     world.cluster = Cluster::clone(&memory.cluster());
     world.converge();
     assert_eq!(world.members("k", "k"), ALL[..2]);
 
     for (succeeded, remembered) in [(false, 3), (true, 2)] {
-        memory.kept_up(memory.agenda(), succeeded, |_| true, Instant::now());
+        memory.kept_up(memory.agenda(), succeeded, [].into(), |_| true, Instant::now());
         assert_eq!(memory.cluster().nodes.len(), remembered);
     }
 }
 
 #[test]
+fn a_machine_with_no_node_leaves_after_a_while_unless_the_pool_is_its_way_out() {
+    for (kind, balancer, left) in [(&[INTERNAL][..], "k-internal", 2), (&[], "k", 3)] {
+        let (mut world, mut memory, now) =
+            (World::of_interfaces(), Memory::default(), Instant::now());
+        world.serve(service("web", kind));
+        world.cluster.nodes.pop();
+        memory.found_nodeless(&world.converge().nodeless, now);
+        let cluster = world.cluster.clone().into();
+        for (minutes, members) in [(29, 3), (30, left)] {
+            memory.see(&cluster, now + Duration::from_secs(60 * minutes));
+            world.cluster = Cluster::clone(&memory.cluster());
+            world.converge();
+            assert_eq!(world.members(balancer, "k").len(), members);
+        }
+    }
+}
+
+#[test]
 fn f11_a_wait_for_members_ends_once_they_were_tried_or_after_two_minutes() {
-    let (mut memory, now, pool) = (Memory::default(), Instant::now(), id(BALANCERS, "k"));
+    let (mut memory, now, pool) =
+        (Memory::default(), Instant::now(), id(BALANCERS, "k").child("backendAddressPools", "k"));
     let earlier = memory.agenda();
-    memory.start_waiting([pool.clone()].into(), now);
-    memory.kept_up(earlier, true, |_| false, now);
+    memory.served(Default::default(), [("uid".into(), pool.clone())].into(), [].into(), now);
+    memory.kept_up(earlier, true, [].into(), |_| false, now);
     assert!(memory.awaited(now).is_empty());
     assert!(memory.awaited(now + Duration::from_secs(120)).contains(&pool));
-    memory.kept_up(memory.agenda(), false, |_| false, now);
+    memory.kept_up(memory.agenda(), false, [].into(), |_| false, now);
     assert!(memory.awaited(now).contains(&pool));
     // Once it has been filled, it is worth waiting for the next time.
-    memory.kept_up(memory.agenda(), true, |_| true, now);
+    memory.kept_up(memory.agenda(), true, [].into(), |_| true, now);
     assert!(memory.awaited(now).is_empty());
 }
 

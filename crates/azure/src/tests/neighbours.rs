@@ -53,13 +53,17 @@ fn sharers_do_not_take_turns_at_a_dns_label_or_at_ip_tags() {
     let label = "azure-dns-label-name";
     let mut world = sharing(&[(label, "shop")], &[]);
     world.service("api").annotate(label, "other");
-    assert_says(world.batch(|name| name == "api").failure("api"), "set by Service default/web");
+    let pass = world.batch(|name| name == "api");
+    assert_says(&pass.warnings, "set by Service default/web");
+    assert_eq!((pass.ready(), pass.writes.len()), (vec!["api"], 0));
 
     let mut world = World::with(json!({ "enableIPTagMutationForExistingPublicIP": true }));
     world.serve(service("web", &[("azure-pip-ip-tags", "a=1")]));
     world.serve(service("api", &[(IPV4, &world.address("web"))]).tcp(81));
     world.service("api").annotate("azure-pip-ip-tags", "a=2");
-    assert_says(world.batch(|name| name == "api").failure("api"), "set by Service default/web");
+    let pass = world.batch(|name| name == "api");
+    assert_says(&pass.warnings, "set by Service default/web");
+    assert_eq!((pass.ready(), pass.writes.len()), (vec!["api"], 0));
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn a_public_service_is_made_in_order_and_goes_in_reverse() {
     let mut world = World::new();
     let made = world.serve(service("web", &[]));
     let kinds =
-        ["publicIPAddresses", "loadBalancers", "backendAddressPools", "networkSecurityGroups"];
+        ["publicIPAddresses", "loadBalancers", "networkSecurityGroups", "backendAddressPools"];
     assert_eq!(made.order(), kinds.map(|kind| format!("PUT {kind}")));
     let stamp = world.stamp("web");
     let rule = world.children(RULES)[0];

@@ -161,14 +161,16 @@ fn f13_rules_follow_frontends_and_not_the_status() {
 }
 
 #[test]
-fn f13_a_stray_destination_goes_with_the_next_write_unless_stock_may_own_it() {
+fn f13_a_stray_opening_at_a_node_goes_with_the_next_write_unless_stock_may_own_it() {
     for default_class in [true, false] {
         let mut world = served(&[]);
         world.cluster.default_class = default_class;
-        world.group().items_mut(RULES)[0].set("destinationAddressPrefixes", json!(["20.7.7.7"]));
+        world.group().items_mut(RULES)[0]
+            .set("destinationAddressPrefixes", json!(["10.0.0.1", "20.7.7.7"]));
         assert_eq!(world.converge().changes, []);
         world.serve(service("api", &[]));
-        assert_eq!(world.openings("20.7.7.7").is_empty(), default_class);
+        assert_eq!(world.openings("10.0.0.1").is_empty(), default_class);
+        assert_eq!(world.openings("20.7.7.7").len(), 1);
     }
 }
 

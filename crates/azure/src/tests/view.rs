@@ -133,6 +133,10 @@ impl World {
         let (mut seen, mut frontends) = (BTreeSet::new(), BTreeSet::new());
         let mut once = |what: String| assert!(seen.insert(what.to_lowercase()), "{what} twice");
         for balancer in self.all("loadBalancers") {
+            assert!(
+                !balancer.items("frontendIPConfigurations").is_empty(),
+                "no frontend: {balancer}"
+            );
             let mut children = BTreeSet::new();
             for key in
                 ["frontendIPConfigurations", "backendAddressPools", "probes", "loadBalancingRules"]

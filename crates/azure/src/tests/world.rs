@@ -22,6 +22,7 @@ use crate::{
     plan::{
         Lessons,
         survey::{FRONTENDS, address_of, family_of},
+        task::RECORDED_GROUPS,
     },
     preview::rehearsal,
     reconcile::{Job, Next, Services, Upkeep},
@@ -58,6 +59,9 @@ pub struct Pass {
     /// What membership skipped, and what it failed at.
     pub skipped: String,
     pub errors: String,
+    pub nodeless: BTreeSet<String>,
+    /// The UIDs of the Services that need membership.
+    awaiting: BTreeSet<String>,
 }
 
 impl World {
@@ -198,36 +202,55 @@ impl World {
         pass
     }
 
-    /// A batch of all our Services, then membership.
+    /// A batch of all our Services, then membership; and both again for those that waited for it.
     pub fn pass(&mut self) -> Pass {
         let mut pass = self.batch(|_| true);
-        let (reporter, mut reports) = Reporter::channel();
-        let (settings, cluster) = (self.settings.clone(), Arc::new(self.cluster.clone()));
-        let current = || cluster.clone();
-        let mut upkeep = Upkeep::new(&settings, &current, &reporter);
-        self.drive(&mut upkeep, &mut pass);
-        pass.skipped = Vec::from_iter(upkeep.skipped).join("\n");
-        pass.errors = Vec::from_iter(upkeep.errors).join("\n");
-        std::iter::from_fn(|| reports.try_recv().ok())
-            .for_each(|report| self.hear(report, &mut pass));
+        for _ in 0..3 {
+            self.keep_up(&mut pass);
+            let awaiting = std::mem::take(&mut pass.awaiting);
+            if awaiting.is_empty() || self.awaited.is_some() {
+                break;
+            }
+            self.serve_into(&mut pass, |service| awaiting.contains(&service.uid));
+        }
         pass
     }
 
     pub fn batch(&mut self, is_due: impl Fn(&str) -> bool) -> Pass {
+        let mut pass = Pass::default();
+        self.serve_into(&mut pass, |service| is_due(service.name.name()));
+        pass
+    }
+
+    fn keep_up(&mut self, pass: &mut Pass) {
+        let (reporter, mut reports) = Reporter::channel();
+        let (settings, cluster) = (self.settings.clone(), Arc::new(self.cluster.clone()));
+        let current = || cluster.clone();
+        let mut upkeep = Upkeep::new(&settings, &current, &reporter);
+        self.drive(&mut upkeep, pass);
+        pass.skipped = Vec::from_iter(upkeep.skipped).join("\n");
+        pass.errors = Vec::from_iter(upkeep.errors).join("\n");
+        pass.nodeless = upkeep.nodeless;
+        std::iter::from_fn(|| reports.try_recv().ok()).for_each(|report| self.hear(report, pass));
+    }
+
+    fn serve_into(&mut self, pass: &mut Pass, is_due: impl Fn(&Service) -> bool) {
         let mut services = self.cluster.services.clone();
-        services.retain(|service| service.intent != Intent::Leave && is_due(service.name.name()));
+        services.retain(|service| service.intent != Intent::Leave && is_due(service));
+        services.iter().for_each(|service| _ = pass.answers.remove(service.name.name()));
         let ((reporter, mut reports), settings) = (Reporter::channel(), self.settings.clone());
         let (cluster, permit) = (Arc::new(self.cluster.clone()), Permit::new(|| Ok(())));
-        let (batch, mut pass) = (Batch { services, cluster, permit, reporter }, Pass::default());
+        self.memory.see(&cluster, Instant::now());
+        let batch = Batch { services, cluster, permit, reporter };
         let answer = |service: &Service, outcome| batch.reporter.answer(service, outcome);
         let lessons =
             Lessons { awaited: self.awaited.clone(), ..self.memory.lessons(Instant::now()) };
-        self.drive(&mut Services::new(&settings, &batch, lessons, &answer), &mut pass);
-        self.memory.read(&settings, &self.cloud);
-        std::iter::from_fn(|| reports.try_recv().ok())
-            .for_each(|report| self.hear(report, &mut pass));
-        assert!(self.lifetime == Some(0) || pass.answers.len() == batch.services.len());
-        pass
+        let mut job = Services::new(&settings, &batch, lessons, &answer);
+        self.drive(&mut job, pass);
+        pass.awaiting = job.awaiting.into_keys().collect();
+        std::iter::from_fn(|| reports.try_recv().ok()).for_each(|report| self.hear(report, pass));
+        let is_answered = |service: &Arc<Service>| pass.answers.contains_key(service.name.name());
+        assert!(self.lifetime == Some(0) || batch.services.iter().all(is_answered));
     }
 
     fn drive(&mut self, job: &mut impl Job, pass: &mut Pass) {
@@ -247,9 +270,16 @@ impl World {
                             job.announce(&write);
                             let result = self.send(&write);
                             pass.refused += usize::from(result.is_err());
-                            job.finished(&write, &seen, result);
+                            let result = result.map(|()| self.cloud.body(&write.id).cloned());
+                            job.finished(&write, seen.body(&write.id), result);
                             pass.writes.push(write);
                         }
+                    }
+                }
+                Next::Record(records) => {
+                    for (service, groups) in records {
+                        let annotations = &mut self.service(service.name.name()).annotations;
+                        annotations.insert(RECORDED_GROUPS.into(), groups);
                     }
                 }
                 Next::Pause => {}

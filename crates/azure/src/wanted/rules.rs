@@ -26,6 +26,10 @@ pub struct Probe {
     pub path: Option<String>,
     pub interval: u16,
     pub threshold: u16,
+    /// A wrong annotation has left the timing, or the port, at its default. A probe that exists
+    /// keeps what it has.
+    pub keeps_timing: bool,
+    pub keeps_port: bool,
 }
 
 pub struct Planner<'a> {
@@ -40,7 +44,9 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     pub fn rules(&self, family: Family) -> Result<Vec<Rule>, Failure> {
         let (notes, standard) = (self.notes, self.scope.is_standard());
-        let idle_minutes = notes.number(IDLE_TIMEOUT, 4..=100)?.unwrap_or(4);
+        let is_unused = wants_no_rules(notes.service) && !self.is_all_ports();
+        let idle_minutes = self.tolerate(is_unused, notes.number(IDLE_TIMEOUT, 4..=100))?;
+        let idle_minutes = idle_minutes.flatten().unwrap_or(4);
         let tcp_reset = standard.then_some(!notes.flag(NO_TCP_RESET));
         if !standard {
             notes.ignore(&[NO_TCP_RESET], "it applies to the standard SKU only");
@@ -48,7 +54,7 @@ impl Planner<'_> {
         // Azure has no floating IP for internal IPv6.
         let may_float = !(self.internal && family == Family::V6);
         if notes.flag(ALL_PORTS) {
-            if self.internal && standard {
+            if self.is_all_ports() {
                 return self.all_ports(family, may_float, tcp_reset, idle_minutes);
             }
             notes.ignore(&[ALL_PORTS], "it needs an internal Service and the standard SKU");
@@ -73,6 +79,22 @@ impl Planner<'_> {
             });
         }
         Ok(rules)
+    }
+
+    fn is_all_ports(&self) -> bool {
+        self.internal && self.scope.is_standard() && self.notes.flag(ALL_PORTS)
+    }
+
+    /// Where upstream passes over a wrong value, it gets a Warning and holds up nothing.
+    fn tolerate<T>(&self, may: bool, value: Result<T, Failure>) -> Result<Option<T>, Failure> {
+        match value {
+            Err(failure) if may => {
+                self.notes
+                    .warn("IgnoredAnnotation", format!("{}, and is ignored", failure.message));
+                Ok(None)
+            }
+            value => value.map(Some),
+        }
     }
 
     fn all_ports(
@@ -138,6 +160,8 @@ impl Planner<'_> {
             path: Some(settings.shared_probe_path.clone()),
             interval: 5,
             threshold: 2,
+            keeps_timing: false,
+            keeps_port: false,
         })
     }
 
@@ -145,9 +169,19 @@ impl Planner<'_> {
         let service = self.notes.service;
         let port = service.health_check_node_port.filter(|_| service.local && !self.proxied);
         let Some(port) = port else { return Ok(None) };
-        let (interval, threshold) = self.timing(port)?;
+        let timing = self.tolerate(self.is_all_ports(), self.timing(port))?;
+        let ((interval, threshold), keeps_timing) = (timing.unwrap_or(TIMING), timing.is_none());
         let (name, path) = (self.name(Protocol::Tcp, port, family), Some("/healthz".into()));
-        Ok(Some(Probe { name, protocol: "Http", port, path, interval, threshold }))
+        Ok(Some(Probe {
+            name,
+            protocol: "Http",
+            port,
+            path,
+            interval,
+            threshold,
+            keeps_timing,
+            keeps_port: false,
+        }))
     }
 
     fn own_probe(&self, port: &Port, name: &str) -> Result<Probe, Failure> {
@@ -175,9 +209,19 @@ impl Planner<'_> {
             notes.warn("ProbingRootPath", text);
         }
         let path = (protocol != "Tcp").then(|| path.unwrap_or("/").into());
-        let (interval, threshold) = self.timing(port.port)?;
-        let (name, port) = (name.into(), self.probed_port(port)?);
-        Ok(Probe { name, protocol, port, path, interval, threshold })
+        let timing = self.tolerate(self.is_all_ports(), self.timing(port.port))?;
+        let probed = self.tolerate(self.is_all_ports(), self.probed_port(port))?;
+        let (interval, threshold) = timing.unwrap_or(TIMING);
+        Ok(Probe {
+            name: name.into(),
+            protocol,
+            port: probed.map_or_else(|| node_port(port), Ok)?,
+            path,
+            interval,
+            threshold,
+            keeps_timing: timing.is_none(),
+            keeps_port: probed.is_none(),
+        })
     }
 
     fn probed_port(&self, port: &Port) -> Result<u16, Failure> {
@@ -193,8 +237,9 @@ impl Planner<'_> {
 
     fn timing(&self, port: u16) -> Result<(u16, u16), Failure> {
         let key = self.key(port, "interval");
-        let interval = self.notes.number(&key, 5..=59)?.unwrap_or(5);
-        let threshold = self.notes.number(&self.key(port, "num-of-probe"), 2..=23)?.unwrap_or(2);
+        let interval = self.notes.number(&key, 5..=59)?.unwrap_or(TIMING.0);
+        let threshold =
+            self.notes.number(&self.key(port, "num-of-probe"), 2..=23)?.unwrap_or(TIMING.1);
         if interval * threshold >= 120 {
             let why = format!("times {threshold} probes must be under 120 seconds");
             return Err(invalid(&key, &interval.to_string(), &why));
@@ -239,6 +284,8 @@ fn node_port(port: &Port) -> Result<u16, Failure> {
     })
 }
 
+/// A probe's default interval and threshold.
+const TIMING: (u16, u16) = (5, 2);
 const IDLE_TIMEOUT: &str = "azure-load-balancer-tcp-idle-timeout";
 const NO_TCP_RESET: &str = "azure-load-balancer-disable-tcp-reset";
 const ALL_PORTS: &str = "azure-load-balancer-enable-high-availability-ports";

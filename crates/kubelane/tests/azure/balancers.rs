@@ -9,7 +9,7 @@ use kubelane_testbed::{
 use crate::{
     meaning::model_pools,
     scene::Scene,
-    stage::{Stage, prefix, remove, standard_ip, until, usual, warning},
+    stage::{Stage, foreign_balancer, prefix, remove, standard_ip, until, usual, warning},
     view::{NODES, security_group},
 };
 
@@ -168,11 +168,9 @@ fn system_tags_say_which_foreign_tags_stay_and_a_preconfigured_pool_is_left_alon
     let tags = json!({"aks-managed": "yes", "stale": "yes", "TEAM": "old"});
     stage.arm.with(|cloud| {
         cloud.edit(&security_group(), |group| group["tags"] = tags.clone());
-        let pools = json!({"backendAddressPools": [{"name": "kubernetes"}]});
-        cloud.put(
-            "loadBalancers/kubernetes",
-            json!({"sku": {"name": "Standard"}, "tags": tags, "properties": pools}),
-        );
+        let mut balancer = foreign_balancer(cloud, "kubernetes");
+        balancer["tags"] = tags.clone();
+        cloud.put("loadBalancers/kubernetes", balancer);
     });
     let controller = stage.start();
     let (web, address) = stage.serve("web", json!({}));

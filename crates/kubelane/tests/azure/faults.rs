@@ -10,7 +10,7 @@ use kubelane_testbed::{
 
 use crate::{
     scene::Scene,
-    stage::{Stage, prefix, push, remove, standard_ip, until, usual, warning},
+    stage::{Stage, foreign_balancer, prefix, push, remove, standard_ip, until, usual, warning},
     view::{FRONTENDS, NEIGHBOUR, NODES, STRANGER, security_group, values},
 };
 
@@ -157,7 +157,8 @@ fn f3_a_write_that_meets_another_is_planned_again(behaviour: Behaviour) {
     let stage =
         Stage::new(Behaviour { write_delay: Duration::from_millis(100), ..behaviour }, json!({}));
     let id = "loadBalancers/kubernetes";
-    let theirs = json!({"sku": {"name": "Standard"}, "tags": {"By": "installer"}, "properties": {"backendAddressPools": [{"name": "theirs"}]}});
+    let mut theirs = stage.arm.with(|cloud| foreign_balancer(cloud, "theirs"));
+    theirs["tags"] = json!({"By": "installer"});
     if creation_is_guarded {
         stage.arm.inject(Fault::on(
             "PUT",
@@ -277,14 +278,19 @@ fn f6_no_address_is_lost(behaviour: Behaviour) {
 }
 
 #[test]
-fn f6_basic_balancers_outlive_a_setting_that_reads_standard() {
+fn f6_upstreams_basic_balancers_become_standard_and_keep_their_addresses() {
     let mut scene = Scene::new("basic", Arm::start, usual());
     scene.restore();
     scene.stage.settings["loadBalancerSku"] = "standard".into();
-    let controller = scene.stage.start();
-    scene.services.iter().for_each(|service| _ = warning(service, &["sku", "standard"]));
+    let (stage, statuses) = (&scene.stage, scene.statuses());
+    let controller = stage.start();
+    for (name, addresses) in &statuses {
+        eventually(&format!("the nodes of {name}"), 5, || stage.backends(&addresses[0], 80).len());
+    }
     controller.settle();
-    assert_eq!(Vec::from_iter(scene.stage.arm.writes().iter().map(Call::summary)), [""; 0]);
+    assert_eq!(stage.names("loadBalancers"), ["kubernetes", "kubernetes-internal"]);
+    assert!(stage.all("publicIPAddresses").iter().all(Resource::is_standard));
+    assert_eq!(scene.statuses(), statuses);
 }
 
 fn f7_families_change_and_the_surviving_address_stays(behaviour: Behaviour) {

@@ -42,6 +42,7 @@ fn flexible_sets(behaviour: Behaviour) {
 
 /// Both families follow the nodes, and an empty cluster does not empty the pools.
 fn follow(behaviour: Behaviour, settings: Value, add: fn(&mut Cloud, &str, usize) -> Vec<Value>) {
+    let by_address = settings["loadBalancerBackendPoolConfigurationType"] == "nodeIP";
     let stage = Stage::empty(Arm::start, behaviour, settings);
     stage.add_nodes(|cloud| add(cloud, "first", 5));
     let web = stage.service("web", json!({"ipFamilyPolicy": "RequireDualStack"}));
@@ -71,7 +72,9 @@ fn follow(behaviour: Behaviour, settings: Value, add: fn(&mut Cloud, &str, usize
     stage.plane.patch_node(&nodes[2], label("kubernetes.io/role", "master"));
     stage.plane.delete_node(&nodes[3]);
     stage.plane.patch_node(&nodes[4], json!({"spec": {"unschedulable": true}}));
-    eventually("the pools", [&nodes[4..], &nodes[4..]], pools);
+    // No interface is taken out for being of the control plane.
+    let left = [&nodes[2..3 - usize::from(by_address)], &nodes[4..]].concat();
+    eventually("the pools", [&left[..], &left[..]], pools);
 
     controller.settle();
     drop(controller);
@@ -80,7 +83,7 @@ fn follow(behaviour: Behaviour, settings: Value, add: fn(&mut Cloud, &str, usize
     let controller = stage.start();
     eventually("the ports", [80, 81], || stage.ports(&web.wait_for_address()));
     controller.settle();
-    assert_eq!(pools(), [&nodes[4..], &nodes[4..]]);
+    assert_eq!(pools(), [&left[..], &left[..]]);
     remove([&web]);
     stage.assert_bare();
 }

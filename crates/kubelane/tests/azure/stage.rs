@@ -169,6 +169,16 @@ pub fn standard_ip() -> Value {
     json!({"sku": {"name": "Standard"}, "properties": {"publicIPAllocationMethod": "Static"}})
 }
 
+/// A public balancer that someone else has made, with one pool.
+pub fn foreign_balancer(cloud: &mut Cloud, pool: &str) -> Value {
+    let ip = cloud.put("publicIPAddresses/foreign", standard_ip());
+    let mut balancer = json!({"sku": {"name": "Standard"}});
+    let frontend = json!({"publicIPAddress": {"id": ip.id()}});
+    push(&mut balancer, "frontendIPConfigurations", "foreign", frontend);
+    push(&mut balancer, "backendAddressPools", pool, json!({}));
+    balancer
+}
+
 pub fn remove<'a>(services: impl IntoIterator<Item = &'a Balanced> + Clone) {
     services.clone().into_iter().for_each(Balanced::delete);
     services.into_iter().for_each(Balanced::wait_until_gone);

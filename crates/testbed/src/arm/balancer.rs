@@ -30,6 +30,7 @@ pub fn accept(store: &Store, balancer: &mut Value, old: &Value, edited: Option<&
             private_link::check_absent(store, frontend)?;
         }
     }
+    check_has_frontend(balancer, old)?;
     for gone in old.list(POOLS).iter().filter(|pool| balancer.child(POOLS, pool.name()).is_none()) {
         pool::check_unused(store, gone)?;
     }
@@ -61,6 +62,25 @@ pub fn check_unused(store: &Store, balancer: &Value) -> Result {
 
 pub fn is_internal(balancer: &Value) -> bool {
     balancer.list(FRONTENDS).iter().any(|frontend| !frontend.at("subnet").is_null())
+}
+
+/// The first refusal is quoted in terraform-provider-azurerm's pull request 31245, and the second
+/// is in Microsoft's list of common deployment errors.
+fn check_has_frontend(balancer: &Value, old: &Value) -> Result {
+    let id = balancer.id();
+    if balancer.list(FRONTENDS).is_empty() {
+        demand!(
+            old.list(FRONTENDS).is_empty(),
+            "DeletingAllIpConfigsInLoadbalancerNotSupported",
+            "Deleting all frontend IP configurations of load balancer {id} is not supported."
+        );
+        demand!(
+            children(id).iter().all(|field| balancer.list(field).is_empty()),
+            "LoadBalancerWithoutFrontendIPCantHaveChildResources",
+            "Load balancer {id} has no frontend IP configuration, so it cannot have child resources."
+        );
+    }
+    Ok(())
 }
 
 fn accept_frontends(store: &Store, balancer: &mut Value, old: &Value) -> Result {

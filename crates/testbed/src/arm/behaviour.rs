@@ -31,6 +31,10 @@ pub struct Behaviour {
     pub public_ip_quota: usize,
     /// The region's zones.
     pub zones: Vec<&'static str>,
+    /// Tags that an Azure Policy sets on every write.
+    pub policy_tags: Vec<(&'static str, &'static str)>,
+    /// Lists lag: they leave out each resource whose ID holds this text, in lower case.
+    pub unlisted: Option<String>,
 }
 
 impl Default for Behaviour {
@@ -52,6 +56,8 @@ impl Default for Behaviour {
             rules_per_nic: 300,
             public_ip_quota: 1000,
             zones: vec!["3", "1", "2"],
+            policy_tags: Vec::new(),
+            unlisted: None,
         }
     }
 }

@@ -129,6 +129,13 @@ impl Cloud {
         self.operations.iter().all(|operation| operation.ends.is_none())
     }
 
+    /// Ends every running operation now.
+    pub fn hurry(&mut self) {
+        let running = self.operations.iter_mut().filter_map(|operation| operation.ends.as_mut());
+        running.for_each(|ends| *ends = Instant::now());
+        self.advance();
+    }
+
     /// Makes a change, whole or not at all, and returns the number of its operation.
     pub(super) fn begin(
         &mut self,

@@ -72,6 +72,14 @@ pub fn accept_scale_set(store: &mut Store, set: &mut Value, old: &Value) -> Resu
         return Ok(());
     };
     accept_profile(store, profile, &id)?;
+    let is_spread = set.at("singlePlacementGroup") == false || set["zones"].items().len() > 1;
+    for joined in ip_configurations(set).flat_map(|config| config.list(JOINED)) {
+        demand!(
+            !is_spread || store.find(id::top(joined.id())).is_some_and(Resource::is_standard),
+            "VMScaleSetCannotReferenceLoadbalancerWhenLargeScaleOrCrossAZ",
+            "{id} spans placement groups or zones, so it cannot use a basic load balancer."
+        );
+    }
     if set.at("orchestrationMode") != "Uniform" {
         return Ok(());
     }
@@ -107,6 +115,23 @@ pub fn accept_instance(store: &mut Store, instance: &mut Value, old: &Value) -> 
         }
         accept_nic(store, &mut nic, store.find(&id).unwrap_or(&Value::Null))?;
         store.insert(nic, "Succeeded");
+    }
+    Ok(())
+}
+
+/// A probe by which a scale set judges its instances must be in use by a rule.
+pub fn check_health_probes(store: &Store) -> Result {
+    for set in store.all(Kind::ScaleSet) {
+        let probe = set.at("virtualMachineProfile")["networkProfile"]["healthProbe"].id();
+        demand!(
+            probe.is_empty()
+                || store
+                    .find(probe)
+                    .is_some_and(|found| !found.list("loadBalancingRules").is_empty()),
+            "CannotUseInactiveHealthProbe",
+            "{} cannot use probe {probe}, which no load balancing rule uses.",
+            set.id()
+        );
     }
     Ok(())
 }

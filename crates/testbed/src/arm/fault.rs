@@ -1,5 +1,7 @@
 //! Trouble that a test arranges.
 
+use std::time::Duration;
+
 use super::{Call, Cloud, Refusal};
 
 /// Acts on the requests that match. Where several faults match, the oldest acts.
@@ -23,6 +25,8 @@ pub enum Effect {
     TimeOut,
     /// The operation starts, and ends as Failed.
     FailOperation,
+    /// The operation runs for this long, or until [`Cloud::hurry`].
+    Slow(Duration),
     /// Gives no answer until [`Arm::heal`](super::Arm::heal) closes the connection.
     Hold { applied: bool },
     /// Another writer gets in just before the request.

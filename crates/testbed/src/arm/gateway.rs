@@ -47,6 +47,7 @@ pub struct Gateway {
     pub login: Login,
     pub faults: Vec<Fault>,
     pub calls: Vec<Call>,
+    pub is_holding: bool,
     pub access_log: Option<File>,
     /// The tokens taken from the buckets of reads, writes and deletes, and when that was so.
     spent: [Option<(f64, Instant)>; 3],
@@ -71,6 +72,7 @@ impl Gateway {
             at: Instant::now(),
         };
         let answer = self.suffer(request, &call);
+        self.is_holding |= matches!(answer, Answer::Hold);
         if let Answer::Reply(reply) = &answer {
             (call.status, call.code) = (reply.status, reply.body["error"]["code"].text().into());
         }
@@ -101,6 +103,12 @@ impl Gateway {
             Effect::Race(writer) => {
                 writer(&mut self.cloud);
                 return Answer::Reply(self.reply(request, call));
+            }
+            Effect::Slow(time) => {
+                let usual = std::mem::replace(&mut self.cloud.behaviour().write_delay, *time);
+                let reply = self.reply(request, call);
+                self.cloud.behaviour().write_delay = usual;
+                return Answer::Reply(reply);
             }
             Effect::FailOperation => return Answer::Reply(self.reply_to(request, call, true)),
         };

@@ -61,6 +61,11 @@ pub fn accept(
         };
         demand!(seen.insert(ip), "DuplicateBackendIpAddress", "Backend pool {id} has {ip} twice.");
         let places = [entry.at("virtualNetwork"), entry.at("subnet"), pool.at("virtualNetwork")];
+        demand!(
+            places[0].is_null() || places[2].is_null(),
+            "IpBasedLbShouldHaveVnetPropertyEitherOnPoolOrBackendAddressLevel",
+            "Backend pool {id} has a virtual network both on itself and on {ip}."
+        );
         let Some(place) = places.into_iter().find(|place| !place.is_null()) else {
             refuse!("BackendAddressNeedsVirtualNetwork", "{ip} in {id} has no virtual network.")
         };
@@ -103,7 +108,7 @@ pub fn has_ips(pool: &Value) -> bool {
 
 /// Checks the pools that the IP configurations of one interface or model name.
 pub fn check_joined(store: &Store, configs: &[&Value], holder: &str, code: &str) -> Result {
-    let mut balancers = BTreeMap::new();
+    let (mut balancers, mut standard) = (BTreeMap::new(), None);
     for joined in configs.iter().flat_map(|config| config.list(JOINED)) {
         let found = store.find(joined.id()).zip(store.find(id::top(joined.id())));
         let (_, balancer) = found.ok_or_else(|| dangling(joined.id(), holder))?;
@@ -113,6 +118,11 @@ pub fn check_joined(store: &Store, configs: &[&Value], holder: &str, code: &str)
             code,
             "{holder} references more than one load balancer of the same type (internal or public)."
         );
+        demand!(
+            *standard.get_or_insert(balancer.is_standard()) == balancer.is_standard(),
+            "DifferentSkuLoadBalancersAndPublicIPAddressNotAllowed",
+            "{holder} cannot be behind load balancers of both the basic and the standard SKU."
+        );
     }
     Ok(())
 }
@@ -121,6 +131,7 @@ pub fn check_joined(store: &Store, configs: &[&Value], holder: &str, code: &str)
 pub fn check_members(store: &Store) -> Result {
     let mut rules: BTreeMap<&str, usize> = BTreeMap::new();
     for balancer in store.all(Kind::Balancer) {
+        check_backend_ports(balancer)?;
         let mut sets = BTreeSet::new();
         for pool in balancer.list(POOLS) {
             let configs = pool.list(MEMBERS).iter().filter_map(|member| store.find(member.id()));
@@ -145,9 +156,28 @@ pub fn check_members(store: &Store) -> Result {
     let limit = store.behaviour.rules_per_nic;
     if let Some((member, count)) = rules.into_iter().find(|(_, count)| *count > limit) {
         refuse!(
-            "RulesPerNetworkInterfaceLimitReached",
+            "LoadBalancerRuleCountLimitReachedForNic",
             "{member} would have {count} load balancer rules. The limit is {limit}."
         );
+    }
+    Ok(())
+}
+
+/// Without floating IP, a port of an IP configuration serves one rule, through whichever pool.
+fn check_backend_ports(balancer: &Value) -> Result {
+    let mut seen = BTreeSet::new();
+    for rule in balancer.list(RULES[0]).iter().filter(|rule| rule.at("enableFloatingIP") != true) {
+        let pool = balancer.child(POOLS, id::name(rule.at("backendAddressPool").id()));
+        for member in pool.into_iter().flat_map(|pool| pool.list(MEMBERS)) {
+            let port = (rule.at("protocol").text(), rule.at("backendPort").as_u64());
+            demand!(
+                seen.insert((member.id(), port)),
+                "RulesOfSameLoadBalancerTypeUseSameBackendPortProtocolAndIPConfig",
+                "Rule {} and another use the same protocol and backend port of {}.",
+                rule.id(),
+                member.id()
+            );
+        }
     }
     Ok(())
 }
@@ -155,7 +185,7 @@ pub fn check_members(store: &Store) -> Result {
 fn check_alike(pool: &Value, configs: &[&Value]) -> Result {
     demand!(
         configs.is_empty() || !has_ips(pool),
-        "BackendPoolCannotMixNicsAndIpAddresses",
+        "CannotMixIPBasedAddressesAndIPConfigurationsOnLoadBalancerBackendAddressPool",
         "Backend pool {} cannot hold both network interfaces and IP addresses.",
         pool.id()
     );

@@ -91,6 +91,9 @@ impl Protocol<'_> {
         if let Some(set) = self.request.parameter("$filter").split('\'').nth(3) {
             all.retain(|machine| id::same(machine.at("virtualMachineScaleSet").id(), set));
         }
+        if let Some(text) = &store.behaviour.unlisted {
+            all.retain(|resource| !resource.key().contains(text));
+        }
         let after = self.request.parameter("$skiptoken");
         all.sort_by_key(|resource| resource.key());
         all.retain(|resource| resource.key().as_str() > after);

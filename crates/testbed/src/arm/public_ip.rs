@@ -14,7 +14,11 @@ use super::{
 
 pub fn accept(store: &Store, ip: &mut Value, old: &Value) -> Result {
     let id = ip.id().to_owned();
-    settle_sku(ip, old)?;
+    // Microsoft's "Upgrade a public IP address": it must be static, and attached to nothing.
+    let may_upgrade = old["sku"]["name"] == "Basic"
+        && old.at(METHOD) == "Static"
+        && old.at("ipConfiguration").is_null();
+    settle_sku(ip, if may_upgrade { &Value::Null } else { old })?;
     ip.fill(json!({
         VERSION: "IPv4", METHOD: "Dynamic", "idleTimeoutInMinutes": 4, "ipTags": [],
     }));

@@ -57,14 +57,22 @@ macro_rules! demand {
     };
 }
 
-const CONFIRMED: [&str; 26] = [
+const CONFIRMED: [&str; 36] = [
     "AllNicIpConfigurationsOfLbBackendPoolOnVMScaleSetMustHaveSamePrivateIpAddressVersion",
+    "CannotMixIPBasedAddressesAndIPConfigurationsOnLoadBalancerBackendAddressPool",
+    "CannotUseInactiveHealthProbe",
+    "DeletingAllIpConfigsInLoadbalancerNotSupported",
+    "DifferentSkuLoadBalancersAndPublicIPAddressNotAllowed",
     "DuplicateResourceName",
     "FrontendIPConfigHasBothSubnetAndPublicIP",
+    "InvalidExtendedLocation",
     "InvalidParameter",
     "InvalidResourceReference",
+    "IpBasedLbShouldHaveVnetPropertyEitherOnPoolOrBackendAddressLevel",
     "LoadBalancerFrontendIPConfigurationCountLimitReached",
     "LoadBalancerInUseByVirtualMachineScaleSet",
+    "LoadBalancerRuleCountLimitReachedForNic",
+    "LoadBalancerWithoutFrontendIPCantHaveChildResources",
     "LoadBalancingRuleBackendAdressPoolAndBackendAddressPoolsCannotBeSetAtTheSameTimeWithDifferentValue",
     "LoadBalancingRuleMustDisableSNATSinceSameFrontendIPConfigurationIsReferencedByOutboundRule",
     "MissingApiVersionParameter",
@@ -79,9 +87,11 @@ const CONFIRMED: [&str; 26] = [
     "PublicIPCountLimitReached",
     "PublicIPReferencedByMultipleIPConfigs",
     "ReferencedResourceNotProvisioned",
+    "RulesOfSameLoadBalancerTypeUseSameBackendPortProtocolAndIPConfig",
     "RulesUseSameBackendPortProtocolAndPool",
     "RulesUseSameBackendPortProtocolAndPoolAndFrontendIPWithFloatingIPEnabled",
     "SecurityRuleConflict",
     "SubnetIsFull",
+    "VMScaleSetCannotReferenceLoadbalancerWhenLargeScaleOrCrossAZ",
     "VMScaleSetCannotUseMultipleLoadBalancersOfSameType",
 ];

@@ -98,6 +98,12 @@ fn put_whole(store: &mut Store, id: &str, mut new: Value, child: Option<&str>) -
     identify(store, id, &mut new, &old)?;
     name_children(&mut new)?;
     accept_tags(store, &mut new, &old)?;
+    for (key, value) in &store.behaviour.policy_tags {
+        if let Some(tags) = new["tags"].as_object_mut() {
+            tags.retain(|known, _| !id::same(known, key));
+        }
+        new["tags"][*key] = (*value).into();
+    }
     match kind {
         Kind::Balancer => balancer::accept(store, &mut new, &old, child)?,
         Kind::PublicIp => public_ip::accept(store, &mut new, &old)?,
@@ -121,6 +127,7 @@ fn put_whole(store: &mut Store, id: &str, mut new: Value, child: Option<&str>) -
     relink(store, &new);
     if !matches!(kind, Kind::PublicIp | Kind::SecurityGroup) {
         pool::check_members(store)?;
+        compute::check_health_probes(store)?;
         private_link::check_pools(store)?;
     }
     Ok(())
@@ -149,6 +156,11 @@ fn identify(store: &mut Store, id: &str, new: &mut Value, old: &Value) -> Result
         demand!(!location.is_empty(), "LocationRequired", "The location property is required.");
         let stays = old.is_null() || old["location"] == location;
         demand!(stays, "InvalidResourceLocation", "{id} already exists in another location.");
+        demand!(
+            old.is_null() || old["extendedLocation"] == new["extendedLocation"],
+            "InvalidExtendedLocation",
+            "{id} already exists in another extended location."
+        );
         new["location"] = location.into();
     }
     if !kind.is_compute() {

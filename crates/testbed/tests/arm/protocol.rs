@@ -38,7 +38,7 @@ fn a_later_write_cancels_a_running_one_or_is_told_to_wait() {
     for cancels_overlap in [true, false] {
         let write_delay = Duration::from_secs(3600);
         let arm = Arm::start(Behaviour { cancels_overlap, write_delay, ..Behaviour::default() });
-        let first = put(&arm, BALANCER, &standard(json!({})));
+        let first = put(&arm, BALANCER, &with_frontend(json!({})));
         let poll = || get(&arm, first.header("azure-asyncoperation")).body;
         assert_eq!(poll()["status"], "InProgress");
         let second = put(&arm, POOL, &json!({}));
@@ -71,7 +71,7 @@ fn unconfirmed_conditions_hold_only_when_switched_on() {
 fn a_balancers_put_sets_pool_addresses_only_when_switched_on() {
     for (balancer_sets_addresses, left) in [(true, 0), (false, 1)] {
         let arm = Arm::start(Behaviour { balancer_sets_addresses, ..Behaviour::default() });
-        let bare = standard(json!({"backendAddressPools": [{"name": "nodes"}]}));
+        let bare = with_frontend(json!({"backendAddressPools": [{"name": "nodes"}]}));
         let etag = put(&arm, BALANCER, &bare).body["etag"].clone();
         let addresses = [child("node", json!({"ipAddress": "10.224.0.4"}))];
         put(
@@ -221,6 +221,12 @@ fn tokens_go_only_to_who_asks_rightly_and_can_be_revoked() {
     assert_eq!([read(&token), read(&json!("other"))], [200, 401]);
     arm.revoke_tokens();
     assert_eq!(read(&token), 401);
+}
+
+fn with_frontend(mut properties: kubelane_testbed::Value) -> kubelane_testbed::Value {
+    let subnet = to("virtualNetworks/network/subnets/nodes");
+    properties["frontendIPConfigurations"] = json!([child("front", json!({"subnet": subnet}))]);
+    standard(properties)
 }
 
 const IP: &str = "publicIPAddresses/web";

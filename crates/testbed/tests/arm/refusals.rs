@@ -50,6 +50,80 @@ fn frontends() {
 }
 
 #[test]
+fn a_balancer_needs_a_frontend() {
+    let arm = furnished();
+    refuses(&arm, PUBLIC, "DeletingAllIpConfigsInLoadbalancerNotSupported", |lb| {
+        [FRONTENDS, RULES].into_iter().for_each(|list| lb.unset(list));
+    });
+    let pool_alone = standard(json!({"backendAddressPools": [{"name": "nodes"}]}));
+    refused(&arm, "LoadBalancerWithoutFrontendIPCantHaveChildResources", || {
+        put(&arm, "loadBalancers/new", &pool_alone)
+    });
+}
+
+#[test]
+fn only_a_static_address_that_nothing_holds_can_be_upgraded() {
+    let (arm, id) = (furnished(), "publicIPAddresses/basic");
+    let upgrade = |ip: &mut Value| {
+        ip["sku"]["name"] = "Standard".into();
+        ip.set("publicIPAllocationMethod", "Static");
+    };
+    refuses(&arm, id, "SkuCannotBeChangedOnUpdate", upgrade);
+    accepts(&arm, id, |ip| ip.set("publicIPAllocationMethod", "Static"));
+    let address = arm.get(id).at("ipAddress").clone();
+    let holder = json!({"properties": {FRONTENDS: [public("front", "basic")]}});
+    arm.with(|cloud| cloud.put("loadBalancers/basic", holder));
+    refuses(&arm, id, "SkuCannotBeChangedOnUpdate", upgrade);
+    arm.with(|cloud| cloud.try_delete("loadBalancers/basic")).unwrap();
+    accepts(&arm, id, upgrade);
+    assert_eq!(*arm.get(id).at("ipAddress"), address);
+    refuses(&arm, id, "SkuCannotBeChangedOnUpdate", |ip| ip["sku"]["name"] = "Basic".into());
+}
+
+#[test]
+fn scale_sets() {
+    let (arm, set) = (furnished(), "virtualMachineScaleSets/pool");
+    refuses(&arm, set, "InvalidExtendedLocation", |set| {
+        set["extendedLocation"] = json!({"name": "losangeles", "type": "EdgeZone"});
+    });
+    accepts(&arm, PUBLIC, |lb| {
+        push(lb, "probes", child("idle", json!({"protocol": "Tcp", "port": 1})))
+    });
+    refuses(&arm, set, "CannotUseInactiveHealthProbe", |set| {
+        set["properties"]["virtualMachineProfile"]["networkProfile"]["healthProbe"] =
+            to(&format!("{PUBLIC}/probes/idle"));
+    });
+
+    let second = json!({"backendAddressPool": to(EMPTY), "backendPort": 80});
+    accepts(&arm, PUBLIC, |lb| push(lb, RULES, rule(PUBLIC, 81, second)));
+    refuses(
+        &arm,
+        INSTANCE,
+        "RulesOfSameLoadBalancerTypeUseSameBackendPortProtocolAndIPConfig",
+        |instance| {
+            push(ip_configuration(instance, 0), JOINED, to(EMPTY));
+        },
+    );
+
+    let basic =
+        json!({FRONTENDS: [private("front", None)], "backendAddressPools": [{"name": "nodes"}]});
+    arm.with(|cloud| cloud.put("loadBalancers/basic", json!({"properties": basic})));
+    let pool = to("loadBalancers/basic/backendAddressPools/nodes");
+    refuses(&arm, INSTANCE, "DifferentSkuLoadBalancersAndPublicIPAddressNotAllowed", |instance| {
+        ip_configuration(instance, 0).list_mut(JOINED)[1] = pool.clone();
+    });
+    refuses(&arm, set, "VMScaleSetCannotReferenceLoadbalancerWhenLargeScaleOrCrossAZ", |set| {
+        set.set("singlePlacementGroup", false);
+        let profile = &mut set["properties"]["virtualMachineProfile"]["networkProfile"];
+        push(
+            &mut profile["networkInterfaceConfigurations"][0].list_mut("ipConfigurations")[0],
+            JOINED,
+            pool,
+        );
+    });
+}
+
+#[test]
 fn rules_and_probes() {
     let arm = furnished();
     let add = |changes: Value, code| {
@@ -121,7 +195,7 @@ fn limits() {
     };
     // Each interface is in a pool of both balancers, and the internal one has a rule.
     accepts(&arm, PUBLIC, rules(PUBLIC, 299));
-    refuses(&arm, PUBLIC, "RulesPerNetworkInterfaceLimitReached", rules(PUBLIC, 300));
+    refuses(&arm, PUBLIC, "LoadBalancerRuleCountLimitReachedForNic", rules(PUBLIC, 300));
     refuses(&arm, PUBLIC, "LoadBalancerRuleCountLimitReached", rules(PUBLIC, 1501));
 
     let frontends = |count| Value::from_iter((0..count).map(|n| private(&format!("f{n}"), None)));
@@ -192,13 +266,25 @@ fn members() {
     refuses(&arm, &pool, "ModificationOfNICIpConfigBackendPoolNotSupported", |pool| {
         pool.unset(ADDRESSES)
     });
-    refuses(&arm, &pool, "BackendPoolCannotMixNicsAndIpAddresses", |pool| {
-        push(pool, ADDRESSES, by_ip("10.224.9.9"))
-    });
+    refuses(
+        &arm,
+        &pool,
+        "CannotMixIPBasedAddressesAndIPConfigurationsOnLoadBalancerBackendAddressPool",
+        |pool| push(pool, ADDRESSES, by_ip("10.224.9.9")),
+    );
     refuses(&arm, EMPTY, "InvalidIpAddress", |pool| push(pool, ADDRESSES, by_ip("")));
     refuses(&arm, EMPTY, "BackendAddressNeedsVirtualNetwork", |pool| {
         push(pool, ADDRESSES, child("node", json!({"ipAddress": "10.224.9.9"})));
     });
+    refuses(
+        &arm,
+        EMPTY,
+        "IpBasedLbShouldHaveVnetPropertyEitherOnPoolOrBackendAddressLevel",
+        |pool| {
+            pool.set("virtualNetwork", to("virtualNetworks/network"));
+            push(pool, ADDRESSES, by_ip("10.224.9.9"));
+        },
+    );
     refused(&arm, "LoadBalancerInUseByVirtualMachineScaleSet", || delete(&arm, PUBLIC));
     refused(&arm, "InUseBackendAddressPoolCannotBeRemoved", || delete(&arm, &pool));
 

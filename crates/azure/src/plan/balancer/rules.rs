@@ -47,13 +47,20 @@ impl<'a> Editor<'a> {
     pub fn probe(&self, service: &'a Service, probe: &'a Probe) -> Child<'a> {
         // Azure Stack's API is older than `probeThreshold`.
         let old_api = self.context.scope.settings.azure_stack;
-        let properties = json!({
-            "protocol": probe.protocol,
+        let threshold = if old_api { "numberOfProbes" } else { "probeThreshold" };
+        let mut properties = json!({
+        "protocol": probe.protocol,
             "port": probe.port,
             PATH: probe.path,
             "intervalInSeconds": probe.interval,
-            (if old_api { "numberOfProbes" } else { "probeThreshold" }): probe.threshold,
+            threshold: probe.threshold,
         });
+        let timing = probe.keeps_timing.then_some(["intervalInSeconds", threshold]);
+        for key in timing.into_iter().flatten().chain(probe.keeps_port.then_some("port")) {
+            if let Some(present) = self.present.and_then(|lb| lb.item(PROBES, &probe.name)) {
+                *field(&mut properties, key) = present.property(key).clone();
+            }
+        }
         let service = (probe.name != names::SHARED_PROBE).then_some(service);
         Child { service, name: &probe.name, properties }
     }

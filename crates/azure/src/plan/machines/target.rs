@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kubelane_controller::Change;
+use kubelane_controller::{Change, Node};
 use kubelane_model::Family;
 use serde_json::{Value, json};
 
-use super::INSTANCES;
+use super::{INSTANCES, STOPPED};
 use crate::{
     arm::ResourceId,
     json::{Body, STATE, array, array_mut, field, reference},
@@ -24,7 +24,7 @@ pub struct Target<'a> {
     /// How it is named to people.
     pub label: String,
     /// A machine that is no Node may be one that is starting, and is left in its pools.
-    pub is_node: bool,
+    pub node: Option<&'a Node>,
     pub join: BTreeMap<&'a ResourceId, Family>,
     pub width: usize,
 }
@@ -58,6 +58,7 @@ impl Target<'_> {
         let (mut body, mut step) = (self.request(), Step::to(&self.resource.id, Some(present)));
         let mut note = |verb: &str, pool: &ResourceId| {
             let name = format!("{}/{}", pool.root().name(), pool.name());
+            step.pools.insert(pool.clone());
             step.note(None, What::update(Change::MEMBERS, &name).detail(format!("{verb} {label}")));
         };
         let interfaces = match self.kind.path() {
@@ -109,7 +110,7 @@ impl Target<'_> {
         let power =
             statuses.iter().find_map(|status| status["code"].as_str()?.strip_prefix("PowerState/"));
         match power {
-            Some("stopping" | "stopped" | "deallocating" | "deallocated") => Some("is stopped"),
+            Some("stopping" | "stopped" | "deallocating" | "deallocated") => Some(STOPPED),
             _ if self.kind == Kind::Interface && body.has_failed() => {
                 Some("has a failed interface")
             }
@@ -136,8 +137,9 @@ impl Target<'_> {
                 }
             }
         }
-        if present["tags"].is_object() {
-            *field(&mut body, "tags") = present["tags"].clone();
+        // Without it, ARM takes the PUT for a second scale set of that name in the main region.
+        if self.kind == Kind::Model && present["extendedLocation"].is_object() {
+            *field(&mut body, "extendedLocation") = present["extendedLocation"].clone();
         }
         body
     }

@@ -148,7 +148,7 @@ fn served(tasks: &[Task]) -> BTreeSet<(IpAddr, (&'static str, u16))> {
 }
 
 /// A port of a load balancing rule, as the security group would name it.
-fn port(rule: &Value, key: &str) -> Option<(&'static str, u16)> {
+pub fn port(rule: &Value, key: &str) -> Option<(&'static str, u16)> {
     let protocol = ["Tcp", "Udp"].into_iter().find(|name| rule.says("protocol", name));
     Some((protocol.unwrap_or("*"), rule.number(key)?))
 }

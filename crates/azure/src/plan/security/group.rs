@@ -1,18 +1,27 @@
 //! The rules that we manage in a security group, by meaning rather than by form.
 
-use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    ops::RangeInclusive,
+};
 
 use kubelane_model::{Family, Protocol};
 use serde_json::{Value, json};
 
 use crate::{
     json::{Body, same, strings},
+    names,
     wanted::{Grant, Source},
 };
 
 pub struct Group {
     body: Value,
     pub rules: Vec<Rule>,
+    /// Those of Kubernetes 1.28 and older, by the stamp in their names, or under `shared`.
+    old: BTreeMap<String, Vec<Rule>>,
+    /// The places of the old rules that go.
+    retired: Vec<usize>,
 }
 
 pub struct Rule {
@@ -47,7 +56,61 @@ impl Group {
             rewritten: false,
         };
         let rules = body.items(RULES).iter().enumerate().filter(is_managed).map(rule).collect();
-        Self { body: body.clone(), rules }
+        let mut old = BTreeMap::<_, Vec<_>>::new();
+        for (index, item) in body.items(RULES).iter().enumerate() {
+            let stamp = names::stamp_of(item.name());
+            if names::is_stamp(&stamp) || stamp == SHARED && is_old_shared(item.name()) {
+                old.entry(stamp).or_default().push(rule((index, item)));
+            }
+        }
+        Self { body: body.clone(), rules, old, retired: Vec::new() }
+    }
+
+    /// What the old rules of a Service do. `addresses` are its own, which shared rules may list.
+    pub fn old_effects(&self, stamp: &str, addresses: &BTreeSet<IpAddr>) -> Vec<&Effect> {
+        let shared = self.old.get(SHARED).into_iter().flatten();
+        let shared = shared.filter(|rule| !rule.destinations.is_disjoint(addresses));
+        self.old.get(stamp).into_iter().flatten().chain(shared).map(|rule| &rule.effect).collect()
+    }
+
+    /// Takes those rules away, and names them.
+    pub fn retire(&mut self, stamp: &str, addresses: &BTreeSet<IpAddr>) -> Vec<String> {
+        let own = self.old.remove(stamp).unwrap_or_default();
+        self.retired.extend(own.iter().filter_map(|rule| rule.index));
+        let mut names: Vec<_> = own.into_iter().map(|rule| rule.name).collect();
+        for rule in self.old.get_mut(SHARED).into_iter().flatten() {
+            if !rule.destinations.is_disjoint(addresses) {
+                rule.destinations.retain(|address| !addresses.contains(address));
+                names.push(rule.name.clone());
+            }
+        }
+        names
+    }
+
+    /// Takes from an address the openings that `goes` picks, and names the rules that had them.
+    pub fn close(
+        &mut self,
+        address: IpAddr,
+        goes: impl Fn(&Effect, (&'static str, u16)) -> bool,
+    ) -> Vec<String> {
+        let (mut names, mut rest) = (Vec::new(), Vec::new());
+        for rule in self.rules.iter_mut().filter(|rule| rule.destinations.contains(&address)) {
+            let Effect::Allow(grant) = &rule.effect else { continue };
+            let mut kept = grant.clone();
+            kept.ports.retain(|port| !goes(&rule.effect, (grant.protocol, *port)));
+            if kept != *grant {
+                rule.destinations.remove(&address);
+                names.push(rule.name.clone());
+                rest.extend((!kept.ports.is_empty()).then_some(Effect::Allow(kept)));
+            }
+        }
+        rest.iter().for_each(|effect| self.add(effect, address));
+        names
+    }
+
+    pub fn effects_at(&self, address: IpAddr) -> BTreeSet<Effect> {
+        let rules = self.rules.iter().filter(|rule| rule.destinations.contains(&address));
+        rules.map(|rule| rule.effect.clone()).collect()
     }
 
     pub fn add(&mut self, effect: &Effect, address: IpAddr) {
@@ -74,13 +137,14 @@ impl Group {
     pub fn into_body(mut self) -> Option<Value> {
         let items = self.body.items_mut(RULES);
         let mut new = Vec::new();
-        for rule in &self.rules {
+        for rule in self.rules.iter().chain(self.old.get(SHARED).into_iter().flatten()) {
             let Some(item) = rule.index.and_then(|index| items.get_mut(index)) else {
                 new.extend(Some(rule).filter(|rule| !rule.destinations.is_empty()));
                 continue;
             };
             rule.write(item);
         }
+        self.retired.iter().for_each(|index| items[*index] = Value::Null);
         items.retain(|item| !item.is_null());
         let mut taken: BTreeSet<_> =
             items.iter().filter_map(|item| item.number("priority")).collect();
@@ -164,6 +228,12 @@ pub fn counts(body: &Value) -> [usize; 3] {
     [rules.len(), count(SOURCES), count(DESTINATIONS)]
 }
 
+/// Such as `shared-TCP-80-Internet`.
+fn is_old_shared(name: &str) -> bool {
+    matches!(name.splitn(4, '-').collect::<Vec<_>>()[..], [_, protocol, port, _]
+        if Protocol::ALL.iter().any(|known| same(known.as_str(), protocol)) && port.parse::<u16>().is_ok())
+}
+
 fn effect(rule: &Value) -> Option<Effect> {
     let is_any = |keys| listed(rule, keys).eq(["*"]);
     if !rule.says("direction", "Inbound") || !is_any(SOURCE_PORTS) {
@@ -201,6 +271,7 @@ fn put(rule: &mut Value, (one, several): Keys, mut values: Vec<String>) {
 type Keys = (&'static str, &'static str);
 
 pub const RULES: &str = "securityRules";
+const SHARED: &str = "shared";
 const SOURCES: Keys = ("sourceAddressPrefix", "sourceAddressPrefixes");
 const DESTINATIONS: Keys = ("destinationAddressPrefix", "destinationAddressPrefixes");
 const SOURCE_PORTS: Keys = ("sourcePortRange", "sourcePortRanges");

@@ -1,0 +1,131 @@
+//! The move from basic to standard balancers, with every address kept.
+//!
+//! Azure changes no balancer's SKU, and puts no machine behind both. So, as upstream does it, all the
+//! basic balancers are deleted. Each public IP is then upgraded in place, and each private address is
+//! asked for again. Unlike upstream, it starts only if nothing would be lost.
+
+use std::collections::BTreeSet;
+
+use kubelane_controller::{Intent, Service};
+
+use super::{
+    Plan, membership,
+    survey::{Frontend, POOL_INTERFACES, POOLS, Survey},
+    task::{Task, published},
+};
+use crate::{
+    failure::Failure, json::Body, names, observed::Resource, scope::Scope, wanted::Wanted,
+};
+
+/// The basic balancers that must go, or why they cannot.
+pub fn outdated<'a>(scope: &Scope, survey: &Survey<'a>) -> Result<Vec<&'a Resource>, String> {
+    let is_ours =
+        |stamp: &String| survey.services.get(stamp).is_some_and(|s| s.intent != Intent::Leave);
+    let (ours, others): (Vec<_>, Vec<_>) =
+        survey.balancers.values().filter(|lb| is_basic(scope, lb)).partition(|balancer| {
+            let mut frontends = survey.frontends.iter().filter(|f| f.is_on(&balancer.id));
+            frontends.any(|frontend| frontend.users().chain([&frontend.stamp]).any(is_ours))
+        });
+    for balancer in &ours {
+        let name = balancer.id.name();
+        let pools = balancer.body.items(POOLS).iter().map(Body::name);
+        let why = if !membership::is_spent(scope, &balancer.id, pools) {
+            Some("it has pools that this cluster does not manage".into())
+        } else if let Some(other) = others.iter().find(|other| share_a_member(balancer, other)) {
+            Some(format!("its nodes are also behind the basic balancer {}", other.id.name()))
+        } else {
+            let mut frontends = survey.frontends.iter().filter(|f| f.is_on(&balancer.id));
+            frontends.find_map(|frontend| obstacle(scope, survey, frontend))
+        };
+        if let Some(why) = why {
+            return Err(format!(
+                "load balancer {name} is not of the Standard SKU, and is not made anew because \
+                 {why}; see to that, or change loadBalancerSku"
+            ));
+        }
+    }
+    Ok(ours)
+}
+
+/// Has Services wait while the basic balancers go, or tells them why those stay.
+pub fn hold(scope: &Scope, survey: &Survey, services: &[&Service], plan: &mut Plan) {
+    let outdated = outdated(scope, survey);
+    if outdated.as_ref().is_ok_and(Vec::is_empty) {
+        return;
+    }
+    for service in services.iter().filter(|service| service.intent == Intent::Ensure) {
+        let balancer = survey.stamped(&names::stamp(service)).next().map(|f| f.balancer);
+        match (&outdated, balancer.map(|balancer| is_basic(scope, balancer))) {
+            (Ok(all), None | Some(true)) => {
+                let first = balancer.or(all.first().copied());
+                plan.awaiting.extend(first.map(|lb| (service.uid.clone(), lb.id.clone())));
+            }
+            (Err(why), Some(true)) => {
+                plan.refusals.insert(service.uid.clone(), Failure::blocked(why));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Whether a basic public IP may be upgraded for the Service. That cannot be undone, so a user's
+/// own is upgraded only if the Service is already at its address.
+pub fn takes(scope: &Scope, task: &Task, ip: &Resource) -> bool {
+    let is_published =
+        published(task.service).any(|own| ip.body.says("ipAddress", &own.to_string()));
+    is_basic(scope, ip)
+        && is_static(ip)
+        && (is_published || task.public_ips.iter().any(|own| own.id == ip.id))
+}
+
+pub fn is_basic(scope: &Scope, resource: &Resource) -> bool {
+    scope.is_standard() && !scope.has_our_sku(&resource.body)
+}
+
+fn obstacle(scope: &Scope, survey: &Survey, frontend: &Frontend) -> Option<String> {
+    let (name, stamps) = (frontend.name(), || frontend.users().chain([&frontend.stamp]));
+    let is_foreign = |stamp: &String| match survey.services.get(stamp) {
+        Some(service) => service.intent == Intent::Leave,
+        None => !names::is_stamp(stamp),
+    };
+    if !frontend.nat.is_empty() || !frontend.outbound.is_empty() || stamps().any(is_foreign) {
+        return Some(format!(
+            "frontend {name} is used by something that this controller does not serve"
+        ));
+    }
+    let services = stamps().filter_map(|stamp| survey.services.get(stamp));
+    for service in services.filter(|service| service.intent == Intent::Ensure) {
+        let wanted = match Wanted::of(scope, service, Some(frontend.is_internal())).0 {
+            Ok(wanted) => wanted,
+            Err(failure) => {
+                return Some(format!("of Service {}: {}", service.name, failure.message));
+            }
+        };
+        let subnet =
+            scope.subnet_id(wanted.subnet.as_deref().unwrap_or(&scope.settings.subnet_name));
+        let survives = match frontend.public_ip {
+            Some(ip) => is_static(ip),
+            None => subnet.is(frontend.body.property("subnet").id()),
+        };
+        if !survives && !service.ingress.is_empty() {
+            return Some(format!(
+                "Service {} would lose the address of frontend {name}",
+                service.name
+            ));
+        }
+    }
+    None
+}
+
+/// A dynamic address is lost when its frontend goes.
+fn is_static(ip: &Resource) -> bool {
+    ip.body.says("publicIPAllocationMethod", "Static")
+}
+
+fn share_a_member(one: &Resource, other: &Resource) -> bool {
+    let members = |balancer: &Resource| -> BTreeSet<_> {
+        let all = balancer.body.items(POOLS).iter().flat_map(|pool| pool.items(POOL_INTERFACES));
+        all.map(|member| member.id().to_lowercase()).collect()
+    };
+    !members(one).is_disjoint(&members(other))
+}

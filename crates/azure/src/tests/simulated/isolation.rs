@@ -1,0 +1,240 @@
+//! One Service hurts only itself, its members and narrowed access follow, and no failure is silent.
+
+use std::time::Duration;
+
+use kubelane_controller::{Outcome, Provider};
+use kubelane_testbed::arm::{Call, Cloud, Effect, Fault, Resource};
+use serde_json::json;
+
+use super::rig::*;
+use crate::tests::*;
+
+const RANGE: &str = "192.0.2.0/24";
+
+#[test]
+fn an_unrelated_service_costs_the_same_beside_a_slow_operation() {
+    let cost = |slow: Option<&str>| {
+        let mut rig = Rig::new(by_address());
+        rig.serve(service("old", &[]));
+        rig.add(service("slow", &[]));
+        if let Some(kind) = slow {
+            rig.azure.pace.stall = Duration::from_millis(500);
+            rig.arm.inject(Fault::on("PUT", kind, Effect::Slow(Duration::from_secs(45))));
+        }
+        while rig.arm.with(|cloud| cloud.is_idle()) && !rig.is_ready("slow") {
+            rig.batch(|name| name == "slow");
+        }
+        assert_eq!(matches!(rig.answers["slow"], Outcome::Waiting { .. }), slow.is_some());
+
+        rig.azure.pace.stall = Duration::from_secs(3600);
+        let is_counted = |call: &Call| !call.path.contains("/operations/");
+        let before = rig.arm.count(is_counted);
+        rig.add(service("other", &[INTERNAL]));
+        rig.batch(|name| name == "other");
+        assert!(rig.is_ready("other") && rig.arm.with(|cloud| cloud.is_idle()) == slow.is_none());
+        let calls = rig.arm.count(is_counted) - before;
+
+        rig.arm.with(Cloud::hurry);
+        while !rig.is_ready("slow") {
+            rig.idle();
+            rig.batch(|name| name == "slow");
+        }
+        calls
+    };
+    let alone = cost(None);
+    for kind in ["/publicIPAddresses/", "/loadBalancers/", "/networkSecurityGroups/"] {
+        assert!(cost(Some(kind)) <= alone + 1, "{kind}");
+    }
+}
+
+#[test]
+fn an_operation_that_fails_after_its_batch_is_still_blamed_and_undone() {
+    let mut rig = Rig::new(by_address());
+    rig.serve(service("old", &[]));
+    rig.azure.pace.stall = Duration::from_millis(200);
+    rig.arm.with(|cloud| cloud.behaviour().write_delay = Duration::from_secs(45));
+    rig.arm.inject(
+        Fault::on("PUT", "/loadBalancers/", Effect::FailOperation).holding("-TCP-23").always(),
+    );
+    *rig.service("old") = rig.service("old").clone().tcp(23);
+    while rig.arm.with(|cloud| cloud.is_idle()) {
+        rig.batch(|_| true);
+    }
+    rig.azure.pace.stall = Duration::from_secs(3600);
+    rig.arm.with(|cloud| {
+        cloud.behaviour().write_delay = Duration::ZERO;
+        cloud.hurry();
+    });
+    while matches!(rig.answers["old"], Outcome::Waiting { .. }) {
+        rig.idle();
+        rig.batch(|_| true);
+    }
+    assert_says(rig.failure("old"), "InternalServerError");
+    let stamp = rig.stamp("old");
+    assert_eq!(rig.rules(&stamp), [format!("{stamp}-TCP-80")]);
+    assert_eq!(rig.arm.get("loadBalancers/k").at("provisioningState"), "Succeeded");
+}
+
+#[test]
+fn a_failed_operation_and_a_kill_block_no_other_service() {
+    for (kind, poison) in
+        [("/loadBalancers/", "\"frontendPort\":23"), ("/networkSecurityGroups/", "[\"23\"]")]
+    {
+        for was_serving in [false, true] {
+            let mut rig = Rig::new(by_address());
+            ["healthy", "doomed"].iter().for_each(|name| rig.add(service(name, &[])));
+            rig.add(service("bad", &[]));
+            rig.batch(|name| was_serving || name != "bad");
+            let addresses = rig.addresses("healthy");
+            *rig.service("bad") = rig.service("bad").clone().tcp(23);
+            let fail = || Fault::on("PUT", kind, Effect::FailOperation).holding(poison).always();
+            rig.arm.inject(fail());
+            rig.arm.inject(Fault::on("PUT", kind, Effect::Hold { applied: false }));
+            rig.batch(|name| name == "bad");
+            rig.arm.inject(fail());
+
+            rig.add(service("new", &[]));
+            rig.service("doomed").intent = Intent::Remove;
+            rig.batch(|name| name != "bad");
+            assert!(
+                rig.is_ready("new") && rig.is_ready("healthy") && !rig.has("doomed"),
+                "{:?}",
+                rig.answers
+            );
+            assert!(rig.revisits.contains(&"bad".into()) && !rig.warnings.contains("healthy"));
+            rig.batch(|_| true);
+            assert_says(rig.failure("bad"), "InternalServerError");
+            assert!(rig.is_ready("healthy") && rig.addresses("healthy") == addresses);
+        }
+    }
+}
+
+#[test]
+fn a_failure_that_is_no_services_leaves_every_rule_in_place() {
+    let mut rig = Rig::new(by_address());
+    ["a", "b"].iter().for_each(|name| rig.add(service(name, &[])));
+    rig.settle();
+    rig.arm.with(|cloud| cloud.set_state("loadBalancers/k", "Failed"));
+    rig.arm.inject(Fault::on("PUT", "/loadBalancers/", Effect::FailOperation).always());
+    rig.batch(|name| name == "a");
+    assert_eq!(rig.rules("a").len(), 2);
+    let start = rig.arm.writes().len();
+    rig.batch(|name| name == "a");
+    let is_whole = |call: &Call| call.body.list("loadBalancingRules").len() == 2;
+    assert!(rig.arm.writes()[start..].iter().all(is_whole));
+}
+
+#[test]
+fn no_address_is_published_over_a_pool_that_an_error_keeps_empty() {
+    let mut rig = Rig::new(json!({}));
+    let denied = || Effect::status(403, "LinkedAuthorizationFailed");
+    rig.arm.inject(Fault::on("PUT", "/virtualMachineScaleSets/", denied()).always());
+    rig.add(service("web", &[]));
+    rig.settle();
+    assert_says(rig.failure("web"), "LinkedAuthorizationFailed");
+    assert_eq!(rig.addresses("web"), [""; 0]);
+    rig.arm.heal();
+    rig.maintain().unwrap();
+    assert_eq!(rig.revisits, ["web"]);
+    rig.settle();
+
+    rig.warnings.clear();
+    rig.arm.inject(Fault::on("PUT", "/virtualMachineScaleSets/", denied()).always());
+    rig.add_nodes(|cloud| cloud.add_scale_set("more", 1));
+    rig.settle();
+    assert!(rig.is_ready("web"));
+    assert_says(&rig.warnings, "web: BackendPoolUpdateFailed");
+}
+
+#[test]
+fn a_node_that_is_ahead_of_its_machine_is_looked_for_again() {
+    let mut rig = Rig::new(json!({}));
+    rig.arm.with(|cloud| cloud.behaviour().unlisted = Some("/virtualmachines/".into()));
+    rig.add(service("web", &[]));
+    rig.settle();
+    assert_says(&rig.warnings, "web: BackendPoolEmpty");
+    assert_says(&rig.maintain().unwrap_err(), "has no VM in Azure");
+    rig.arm.with(|cloud| cloud.behaviour().unlisted = None);
+    rig.maintain().unwrap();
+    assert_eq!(rig.members("k"), [0, 1, 2]);
+}
+
+#[test]
+fn a_wrong_login_fails_the_check() {
+    for (settings, passes) in [
+        (json!({}), true),
+        (json!({ "aadClientSecret": "wrong" }), false),
+        (json!({ "resourceGroup": "absent" }), false),
+    ] {
+        let rig = Rig::new(settings);
+        assert_eq!(rig.runtime.block_on(rig.azure.check()).is_ok(), passes);
+    }
+}
+
+#[test]
+fn a_policy_that_rewrites_a_tag_holds_up_nothing() {
+    let mut rig = Rig::new(json!({ "tags": "env=dev" }));
+    rig.arm.with(|cloud| cloud.behaviour().policy_tags = vec![("env", "production")]);
+    rig.serve(service("web", &[]));
+    assert_says(&rig.warnings, "web: TagsOverruled");
+    assert_eq!(
+        rig.arm.count(|call| call.is_write() && call.path.contains("/publicIPAddresses/")),
+        1
+    );
+    assert_eq!(rig.settle(), [""; 0]);
+}
+
+#[test]
+fn what_upstream_passes_over_keeps_its_present_value() {
+    let all_ports = ("azure-load-balancer-enable-high-availability-ports", "true");
+    let (interval, port) =
+        ("azure-load-balancer-health-probe-interval", "port_80_health-probe_port");
+    let (timeout, ip_tags) = ("azure-load-balancer-tcp-idle-timeout", "azure-pip-ip-tags");
+    for (kind, key) in [
+        (&[INTERNAL, all_ports, (interval, "9")][..], interval),
+        (&[INTERNAL, all_ports, (port, "10256")], port),
+        (&[("port_80_no_lb_rule", "true")], timeout),
+        (&[(ip_tags, "a=1")], ip_tags),
+    ] {
+        let mut rig = Rig::new(by_address());
+        rig.serve(service("web", kind));
+        rig.service("web").annotate(key, "b=2");
+        rig.service("web").source_ranges = vec![RANGE.into()];
+        assert_eq!(rig.settle(), ["PUT networkSecurityGroups/nodes"], "{key}");
+        assert!(rig.is_ready("web"), "{key}");
+        assert_says(&rig.warnings, key);
+    }
+}
+
+#[test]
+fn members_and_narrowed_sources_follow_whatever_else_is_wrong() {
+    let mut rig = Rig::new(by_address());
+    let names = ["invalid", "refused", "direct", "untakeable"];
+    for (name, port) in names.into_iter().zip(80..) {
+        let kind = if name == "direct" { &[NO_FLOATING_IP][..] } else { &[] };
+        rig.add(service(name, kind).tcp(port));
+    }
+    rig.settle();
+    let policy = Effect::status(403, "RequestDisallowedByPolicy");
+    rig.arm.inject(Fault::on("PUT", "/loadBalancers/", policy).holding("-TCP-23").always());
+    *rig.service("refused") = rig.service("refused").clone().tcp(23);
+    for name in names {
+        rig.service(name).source_ranges = vec![RANGE.into()];
+        if name != "refused" {
+            rig.service(name).annotate(IPV4, "nonsense");
+        }
+    }
+    rig.service("untakeable").annotate("azure-allowed-service-tags", "NoSuchTag");
+    rig.add_nodes(|cloud| cloud.scale_out("pool", 1));
+    rig.settle();
+    assert!(!names.iter().any(|name| rig.is_ready(name)));
+    let node = rig.cluster.nodes[0].addresses[0].1.to_string();
+    let places = [
+        (rig.addresses("invalid").remove(0), 80),
+        (rig.addresses("refused").remove(0), 81),
+        (node, 30082),
+    ];
+    assert_eq!(places.map(|(address, port)| rig.sources(&address, port)), [[RANGE]; 3]);
+    assert_says(&rig.warnings, "untakeable: SourceRangesNotEnforced");
+    assert_eq!(rig.members("k"), [0, 1, 2, 3]);
+}

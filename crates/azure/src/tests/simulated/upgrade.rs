@@ -1,0 +1,89 @@
+//! From basic to standard balancers.
+
+use kubelane_controller::Provider;
+use kubelane_testbed::arm::{Behaviour, Resource};
+use serde_json::json;
+
+use super::rig::*;
+use crate::tests::*;
+
+const NAMES: [&str; 4] = ["web", "apart", "pinned", "inner"];
+
+/// Served by basic balancers, and then set to standard.
+fn outdated() -> Rig {
+    let settings = json!({ "loadBalancerSku": "basic", "primaryScaleSetName": "pool" });
+    let mut rig = Rig::empty(Behaviour::default(), settings);
+    rig.add_nodes(|cloud| {
+        [cloud.add_scale_set("pool", 1), cloud.add_availability_set("extra", 1)].concat()
+    });
+    let mine = json!({ "properties": { "publicIPAllocationMethod": "Static" } });
+    rig.arm.with(|cloud| cloud.put("publicIPAddresses/mine", mine));
+    let kinds =
+        [&[][..], &[("azure-load-balancer-mode", "extra")], &[(PIP_NAME, "mine")], &[INTERNAL]];
+    // The lowest private address is left free, and would be the next one that Azure gives out.
+    rig.serve(service("first", &[INTERNAL]));
+    NAMES.into_iter().zip(kinds).for_each(|(name, kind)| rig.add(service(name, kind)));
+    rig.settle();
+    rig.remove("first");
+    rig.settings["loadBalancerSku"] = "standard".into();
+    rig.restart();
+    rig
+}
+
+#[test]
+fn every_address_is_kept_even_if_each_write_is_the_last_of_its_process() {
+    for kills in [0, 40] {
+        let mut rig = outdated();
+        let before = NAMES.map(|name| rig.addresses(name));
+        let preview = rig.runtime.block_on(rig.azure.preview(rig.cluster.clone().into())).unwrap();
+        let upgrades =
+            preview.changes.iter().filter(|change| change.detail.contains("Basic -> Standard"));
+        assert_eq!((upgrades.count(), preview.refusals), (3, vec![]));
+        rig.add(service("new", &[INTERNAL]));
+        for _ in 0..kills {
+            rig.arm.hold_after(1);
+            rig.batch(|_| true);
+            rig.arm.heal();
+            rig.arm.hold_after(1);
+            _ = rig.maintain();
+            rig.arm.heal();
+        }
+        rig.settle();
+        assert!(NAMES.iter().chain(&["new"]).all(|name| rig.is_ready(name)), "{:?}", rig.answers);
+        assert_eq!(NAMES.map(|name| rig.addresses(name)), before);
+        assert_eq!([rig.members("k"), rig.members("k-internal")], [[0, 1]; 2]);
+        let all = rig
+            .arm
+            .with(|cloud| [cloud.all("loadBalancers"), cloud.all("publicIPAddresses")].concat());
+        assert!(all.len() == 5 && all.iter().all(Resource::is_standard));
+    }
+}
+
+#[test]
+fn nothing_is_deleted_if_anything_would_be_lost() {
+    let spoilers: [(fn(&mut Rig), _); 3] = [
+        (|rig| rig.service("pinned").intent = Intent::Leave, "does not serve"),
+        (|rig| rig.service("inner").annotate(IPV4, "nonsense"), "of Service default/inner"),
+        (
+            |rig| {
+                let add =
+                    |balancer: &mut _| push(balancer, "backendAddressPools", "theirs", json!({}));
+                rig.arm.with(|cloud| cloud.edit("loadBalancers/extra", add));
+            },
+            "does not manage",
+        ),
+    ];
+    for (spoil, words) in spoilers {
+        let mut rig = outdated();
+        spoil(&mut rig);
+        assert_eq!(rig.settle(), [""; 0]);
+        assert_says(rig.failure("web"), words);
+    }
+
+    let mut rig = Rig::new(json!({ "loadBalancerSku": "basic" }));
+    rig.serve(service("dynamic", &[]).of(DUAL));
+    rig.settings = json!({});
+    rig.restart();
+    assert_eq!(rig.settle(), [""; 0]);
+    assert_says(rig.failure("dynamic"), "would lose the address");
+}
