@@ -29,7 +29,7 @@ fn it_runs_on_the_charts_flags_and_hands_back_its_lease_on_sigterm() {
     ];
     let controller = launch(&plane).flags(flags).start();
     controller.settle();
-    assert_eq!(controller.get("/readyz"), Some((200, "ok".into())));
+    assert_eq!(controller.get("/readyz").map(|(status, _)| status), Some(503), "no cloud answers");
     assert_eq!(
         controller.metric(&format!("leader_election_master_status{{name=\"{LEASE}\"}}")),
         1.0

@@ -36,7 +36,7 @@ fn the_manifests_serve_a_class_and_export_what_the_alerts_need() {
     site.apply("manifests/controller-openstack.yaml");
     let openstack = Container::start(&site, &site.node1, &site.workload("kube-system", CONTROLLER));
     plane.service("shop", class).wait_for_event("SyncLoadBalancerFailed", &["127.0.0.1:9"]);
-    openstack.expect_probes(200, 200);
+    openstack.expect_probes(200, 503);
     pages += &metrics(&site);
     assert_eq!(unexported("kubelane-controller", &pages), [""; 0]);
 

@@ -117,7 +117,7 @@ fn a_health_check_port_that_is_taken_is_reported_and_tried_again() {
 
 #[test]
 fn every_check_fails_while_one_family_cannot_be_written() {
-    if program().skips("whose table has another name") {
+    if program().skips("whose table has another name") || kernel_lacks("owned tables", (5, 12)) {
         return;
     }
     let s = Scene::with(|proxy| proxy.flag("--iptables-sync-period=1s"));
