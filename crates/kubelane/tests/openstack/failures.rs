@@ -130,8 +130,10 @@ fn a_balancer_that_stays_pending_is_reported() {
     let (web, balancer) = s.serve("web", NO, NO);
     s.cloud.hold(".");
     s.add_node(2);
-    (0..3).for_each(|_| s.await_passes(&web, "waiting", 1));
-    s.await_passes(&web, "failed", 1);
+    // Each pass waits for 90 s or more, and the loop is patient for five minutes.
+    for passes in 1..=4 {
+        s.until(&web, "another pass", || s.passes("waiting") >= passes || s.passes("failed") > 0);
+    }
     web.wait_for_event("UpdateLoadBalancerFailed", &[&id(&balancer), "PENDING"]);
     s.cloud.hold("");
     s.expect(&web, pool(json!({"members": [{}, {}]})));
