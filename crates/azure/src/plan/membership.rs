@@ -53,6 +53,8 @@ pub struct Kept {
 /// The Services that want a balancer from us, by stamp.
 type Ours<'a> = BTreeMap<String, &'a Arc<Service>>;
 
+type UsedPool<'a> = (Pool<'a>, Vec<Arc<Service>>);
+
 pub fn plan(scope: &Scope) -> Result<Upkeep, Error> {
     let balancers = scope.balancers()?;
     let nodes = Nodes::of(scope, balancers);
@@ -200,7 +202,7 @@ fn pools_of<'a>(
     nodes: &Nodes<'a>,
     ours: &Ours<'a>,
     balancer: &'a Resource,
-) -> Result<Vec<(Pool<'a>, Vec<Arc<Service>>)>, Error> {
+) -> Result<Vec<UsedPool<'a>>, Error> {
     let (name, cluster) = (balancer.id.name(), scope.cluster);
     if scope.is_preconfigured(names::split_balancer(name).1)
         || !scope.has_our_sku(&balancer.body)

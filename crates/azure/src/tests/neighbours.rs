@@ -40,6 +40,19 @@ fn a_sharer_that_leaves_in_a_mixed_batch_takes_its_security_rules_along() {
 }
 
 #[test]
+fn a_creator_that_has_left_keeps_no_deny_at_its_former_address() {
+    let ranges = (RANGES, "1.0.0.0/8,bad");
+    let mut world = served(&[ranges]);
+    let address = world.address("web");
+    world.add_public_ip("mine", "20.9.9.9");
+    world.serve(service("api", &[(IPV4, &address), ranges]).tcp(81));
+    world.change("web", |web| web.annotate(PIP_NAME, "mine"));
+    world.service("api").intent = Intent::Remove;
+    world.batch(|name| name == "api");
+    assert_eq!(world.openings(&address), [""; 0]);
+}
+
+#[test]
 fn the_last_sharer_takes_the_frontend_along_even_with_no_rule() {
     let mut world = sharing(&[], &[("port_81_no_lb_rule", "true")]);
     world.remove("web");

@@ -12,7 +12,7 @@ use crate::{
     json::Body,
     plan::{
         nodes::is_any_eligible,
-        survey::Survey,
+        survey::{Frontend, Survey},
         task::{Task, published},
     },
     scope::Scope,
@@ -46,7 +46,13 @@ impl Claims {
             let notes = Annotations::of(service);
             let access = Access::of(&notes, false);
             let additional = notes.list(wanted::ADDITIONAL).filter_map(|text| text.parse().ok());
-            let held = survey.stamped(stamp).filter_map(|frontend| frontend.address);
+            // A frontend keeps its creator's name after the creator has left it to others.
+            let is_held = |frontend: &&Frontend| {
+                frontend.rules.is_empty()
+                    || frontend.users().any(|user| user == stamp)
+                    || wanted::wants_no_rules(service)
+            };
+            let held = survey.stamped(stamp).filter(is_held).filter_map(|f| f.address);
             // A status may still show an address that has since become another Service's.
             let is_credible = |ip: &IpAddr| !taken.contains(ip) || wanted::wants_no_rules(service);
             for address in published(service).filter(is_credible).chain(held) {
