@@ -22,7 +22,7 @@ pub mod security;
 mod selection;
 pub mod survey;
 pub mod task;
-mod upgrade;
+pub mod upgrade;
 
 use std::{
     cell::RefCell,

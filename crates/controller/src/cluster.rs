@@ -16,7 +16,7 @@ pub struct Cluster {
     pub name: String,
     /// The UID of the namespace `kube-system`.
     pub id: String,
-    /// Whether we take Services with no class. If not, a stock controller may run beside us.
+    /// Whether we take Services with no class, and no rival has shown itself. If not, a stock controller may run beside us.
     pub default_class: bool,
     /// Every Node, by name, whether it may be a member or not.
     pub nodes: Vec<Arc<Node>>,

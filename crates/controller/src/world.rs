@@ -141,7 +141,8 @@ impl World {
         Cluster {
             name: self.name.clone(),
             id: self.id.clone(),
-            default_class: self.ledger.scope.default_class,
+            default_class: self.ledger.scope.default_class
+                && !self.ledger.entries().any(|entry| entry.is_contested),
             nodes: self.nodes.items.values().cloned().collect(),
             endpoint_nodes: hosts
                 .map(|(name, on)| (name.clone(), on.keys().cloned().collect()))

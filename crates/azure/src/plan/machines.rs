@@ -37,7 +37,10 @@ pub fn plan(scope: &Scope, wishes: &Wishes, upkeep: &mut Upkeep) -> [Vec<Step>; 
     let mut targets = Targets { scope, upkeep, all: BTreeMap::new() };
     if !wishes.join.is_empty() {
         let sets = targets.of_nodes(&wishes.join);
-        targets.find_nodeless(sets, &wishes.join);
+        // Any machine could be that of a Node which does not name its own.
+        if scope.cluster.nodes.iter().all(|node| !node.provider_id.is_empty()) {
+            targets.find_nodeless(sets, &wishes.join);
+        }
     }
     if !wishes.vacate.is_empty() {
         targets.of_pools(&wishes.vacate);

@@ -66,7 +66,7 @@ pub fn plan(scope: &Scope, nodes: &Nodes) -> Result<Vec<Step>, Error> {
         }
         frontend.unread.clone().map_or(Ok(()), Err)?;
         rules.retain(|rule| {
-            pools_of(rule).any(|pool| proof.holds_a_node(&survey, frontend.balancer, pool))
+            pools_of(rule).any(|pool| proof.holds_only_nodes(&survey, frontend.balancer, pool))
         });
         orphaned.extend((!rules.is_empty()).then_some((frontend, rules)));
     }
@@ -81,7 +81,8 @@ pub fn plan(scope: &Scope, nodes: &Nodes) -> Result<Vec<Step>, Error> {
         .collect())
 }
 
-/// A stamp may be another cluster's. A pool that holds one of our Nodes is not.
+/// A stamp may be another cluster's. A pool that holds only our Nodes is not; two clusters of one
+/// name in one resource group share theirs.
 struct Proof<'a> {
     scope: &'a Scope<'a>,
     addresses: BTreeSet<IpAddr>,
@@ -98,7 +99,7 @@ impl<'a> Proof<'a> {
         Self { scope, addresses, machines, judged: BTreeMap::new() }
     }
 
-    fn holds_a_node(&mut self, survey: &Survey, balancer: &Resource, name: &str) -> bool {
+    fn holds_only_nodes(&mut self, survey: &Survey, balancer: &Resource, name: &str) -> bool {
         let (scope, id) = (self.scope, balancer.id.child(POOLS, name));
         let Some((pool, _)) = survey.pool(&balancer.id, name) else { return false };
         let network = scope.subnet_id("any").root();
@@ -121,8 +122,12 @@ impl<'a> Proof<'a> {
             self.machines.contains(&id)
         };
         *self.judged.entry(id).or_insert_with(|| {
-            pool.items(POOL_ADDRESSES).iter().any(by_address)
-                || pool.items(POOL_INTERFACES).iter().any(by_interface)
+            let (addresses, interfaces) = (pool.items(POOL_ADDRESSES), pool.items(POOL_INTERFACES));
+            // Azure also lists each interface of a pool as an entry with no address.
+            let addresses: Vec<_> = addresses.iter().filter(|m| address_of(m).is_some()).collect();
+            addresses.len() + interfaces.len() > 0
+                && addresses.into_iter().all(by_address)
+                && interfaces.iter().all(by_interface)
         })
     }
 }

@@ -14,7 +14,12 @@ use super::{
     task::{Task, published},
 };
 use crate::{
-    failure::Failure, json::Body, names, observed::Resource, scope::Scope, wanted::Wanted,
+    failure::Failure,
+    json::{Body, same},
+    names,
+    observed::Resource,
+    scope::Scope,
+    wanted::{Pin, Side, Wanted},
 };
 
 /// The basic balancers that must go, or why they cannot.
@@ -29,7 +34,9 @@ pub fn outdated<'a>(scope: &Scope, survey: &Survey<'a>) -> Result<Vec<&'a Resour
     for balancer in &ours {
         let name = balancer.id.name();
         let pools = balancer.body.items(POOLS).iter().map(Body::name);
-        let why = if !membership::is_spent(scope, &balancer.id, pools) {
+        let why = if !scope.settings.asks_for_standard {
+            Some("that stops its traffic, and loadBalancerSku is not set to standard".into())
+        } else if !membership::is_spent(scope, &balancer.id, pools) {
             Some("it has pools that this cluster does not manage".into())
         } else if let Some(other) = others.iter().find(|other| share_a_member(balancer, other)) {
             Some(format!("its nodes are also behind the basic balancer {}", other.id.name()))
@@ -73,7 +80,8 @@ pub fn hold(scope: &Scope, survey: &Survey, services: &[&Service], plan: &mut Pl
 pub fn takes(scope: &Scope, task: &Task, ip: &Resource) -> bool {
     let is_published =
         published(task.service).any(|own| ip.body.says("ipAddress", &own.to_string()));
-    is_basic(scope, ip)
+    scope.settings.asks_for_standard
+        && is_basic(scope, ip)
         && is_static(ip)
         && (is_published || task.public_ips.iter().any(|own| own.id == ip.id))
 }
@@ -84,22 +92,23 @@ pub fn is_basic(scope: &Scope, resource: &Resource) -> bool {
 
 fn obstacle(scope: &Scope, survey: &Survey, frontend: &Frontend) -> Option<String> {
     let (name, stamps) = (frontend.name(), || frontend.users().chain([&frontend.stamp]));
-    let is_foreign = |stamp: &String| match survey.services.get(stamp) {
-        Some(service) => service.intent == Intent::Leave,
-        None => !names::is_stamp(stamp),
-    };
-    if !frontend.nat.is_empty() || !frontend.outbound.is_empty() || stamps().any(is_foreign) {
+    // A stamp that we do not know may be another cluster's.
+    let is_foreign =
+        |stamp: &String| survey.services.get(stamp).is_none_or(|s| s.intent == Intent::Leave);
+    if !frontend.nat.is_empty()
+        || !frontend.outbound.is_empty()
+        || frontend.users().any(is_foreign)
+        || frontend.rules.is_empty() && is_foreign(&frontend.stamp)
+    {
         return Some(format!(
             "frontend {name} is used by something that this controller does not serve"
         ));
     }
     let services = stamps().filter_map(|stamp| survey.services.get(stamp));
     for service in services.filter(|service| service.intent == Intent::Ensure) {
-        let wanted = match Wanted::of(scope, service, Some(frontend.is_internal())).0 {
+        let wanted = match rebuildable(scope, service, frontend) {
             Ok(wanted) => wanted,
-            Err(failure) => {
-                return Some(format!("of Service {}: {}", service.name, failure.message));
-            }
+            Err(why) => return Some(format!("of Service {}: {why}", service.name)),
         };
         let subnet =
             scope.subnet_id(wanted.subnet.as_deref().unwrap_or(&scope.settings.subnet_name));
@@ -115,6 +124,26 @@ fn obstacle(scope: &Scope, survey: &Survey, frontend: &Frontend) -> Option<Strin
         }
     }
     None
+}
+
+/// What a Service wants, unless its rules could not be written again at this frontend once gone.
+/// Such a Service is serving on what it asked for earlier.
+pub fn rebuildable(
+    scope: &Scope,
+    service: &Service,
+    frontend: &Frontend,
+) -> Result<Wanted, String> {
+    let wanted = Wanted::of(scope, service, Some(frontend.is_internal())).0;
+    let wanted = wanted.map_err(|failure| failure.message)?;
+    let is_met = |side: &Side| match &side.pin {
+        Pin::Address(address) => frontend.address == Some(*address),
+        Pin::Name(name) => frontend.public_ip.is_none_or(|ip| same(ip.id.name(), name)),
+        Pin::None | Pin::Prefix(_) => true,
+    };
+    match wanted.sides.iter().filter(|side| side.family == frontend.family).all(is_met) {
+        true => Ok(wanted),
+        false => Err("it asks for another address than it has".into()),
+    }
 }
 
 /// A dynamic address is lost when its frontend goes.

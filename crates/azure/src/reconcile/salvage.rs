@@ -19,8 +19,9 @@ use crate::{
         security::{self, Effect, Group},
         survey::{FRONTENDS, Frontend, PROBES, RULES, Survey},
         task::published,
+        upgrade::rebuildable,
     },
-    scope::BALANCERS,
+    scope::{BALANCERS, Scope},
     step::{Step, Verb, What},
 };
 
@@ -42,9 +43,9 @@ impl Salvage {
     }
 
     /// None once there is nothing left to try.
-    pub fn step(&mut self, survey: &Survey, present: &Value) -> Option<Step> {
+    pub fn step(&mut self, scope: &Scope, survey: &Survey, present: &Value) -> Option<Step> {
         if self.trials.is_none() {
-            self.trials = Some(self.trials(survey));
+            self.trials = Some(self.trials(scope, survey));
         }
         let stamps = self.trials.as_ref()?.front()?;
         self.tried.extend(stamps.iter().cloned());
@@ -69,14 +70,18 @@ impl Salvage {
         self.trials.as_mut().and_then(VecDeque::pop_front).unwrap_or_default()
     }
 
-    fn trials(&self, survey: &Survey) -> VecDeque<BTreeSet<String>> {
+    fn trials(&self, scope: &Scope, survey: &Survey) -> VecDeque<BTreeSet<String>> {
         let mut services: Vec<_> = survey.services.iter().collect();
         services.retain(|(stamp, service)| {
             service.intent != Intent::Leave && self.frontends(survey, stamp).next().is_some()
         });
         services.sort_by_key(|(_, service)| -service.created);
-        let (idle, serving): (Vec<_>, Vec<_>) = services.into_iter().partition(|(_, service)| {
-            service.intent == Intent::Remove || service.ingress.is_empty()
+        let (idle, mut serving): (Vec<_>, Vec<_>) =
+            services.into_iter().partition(|(_, service)| {
+                service.intent == Intent::Remove || service.ingress.is_empty()
+            });
+        serving.retain(|(stamp, service)| {
+            self.frontends(survey, stamp).all(|at| rebuildable(scope, service, at).is_ok())
         });
         let groups = serving.chunks(serving.len().div_ceil(GROUPS).max(1));
         let groups = [&idle[..]].into_iter().chain(groups.filter(|_| self.is_thorough));

@@ -190,7 +190,8 @@ impl<'a> Services<'a> {
             return Some(Next::Read(unread.to_vec()));
         }
         let present = observed.body(&salvage.id).filter(|body| body.has_failed());
-        let step = survey.ok().zip(present).and_then(|(survey, body)| salvage.step(&survey, body));
+        let step =
+            survey.ok().zip(present).and_then(|(survey, body)| salvage.step(&scope, &survey, body));
         if step.is_none() {
             self.end_salvage(&BTreeSet::new());
         }

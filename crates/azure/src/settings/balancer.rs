@@ -21,6 +21,8 @@ pub struct Settings {
     pub extended_location: Option<ExtendedLocation>,
     pub azure_stack: bool,
     pub load_balancer_sku: Sku,
+    /// Whether the file says `standard` in so many words. Only then is anything basic made anew.
+    pub asks_for_standard: bool,
     pub load_balancer_name: Option<String>,
     pub vm_type: VmType,
     pub primary_scale_set_name: Option<String>,
@@ -141,6 +143,7 @@ impl Settings {
         let preconfigured =
             fields.or_else(preconfigured, None, "it is ignored").unwrap_or_default();
         let skus = [("standard", Sku::Standard), ("basic", Sku::Basic)];
+        let sku = fields.choice(SKU, &skus)?;
         let vm_types = [
             ("vmss", VmType::Vmss),
             ("vmssflex", VmType::VmssFlex),
@@ -165,7 +168,8 @@ impl Settings {
             private_link_service_resource_group: or("privateLinkServiceResourceGroup", &group)?,
             extended_location: extended_location(fields)?,
             azure_stack: false,
-            load_balancer_sku: fields.choice(SKU, &skus)?.unwrap_or(Sku::Standard),
+            load_balancer_sku: sku.unwrap_or(Sku::Standard),
+            asks_for_standard: sku == Some(Sku::Standard),
             load_balancer_name: fields.text("loadBalancerName")?,
             vm_type: fields
                 .or_else(

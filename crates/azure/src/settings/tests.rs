@@ -81,6 +81,7 @@ fn every_key_can_be_set_in_any_case() {
         extended_location: Some(ExtendedLocation { name: "e".into(), kind: "EdgeZone".into() }),
         azure_stack: false,
         load_balancer_sku: Sku::Standard,
+        asks_for_standard: true,
         load_balancer_name: Some("f".into()),
         vm_type: VmType::VmssFlex,
         primary_scale_set_name: Some("h".into()),

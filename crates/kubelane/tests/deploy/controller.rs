@@ -71,7 +71,10 @@ fn the_charts_replicas_use_every_right_that_they_have_and_no_other() {
     let ingress = || site.api.get(web).pointer("/status/loadBalancer/ingress/0/ip").cloned();
     wait_for("an address", ingress);
     let standby = Container::start(&site, &site.node2, &deployment);
-    [&leader, &standby].iter().for_each(|replica| replica.expect_probes(200, 200));
+    leader.expect_probes(200, 200);
+    // The simulator is on the other node's loopback, so this one could not take over.
+    standby.expect_probes(200, 503);
+    eventually("the standby", true, || standby.log().contains("standing by"));
     eventually("the guard", Some(401), || Some(leader.get("https", "/metrics", true)?.0));
 
     // The controller records this group in an annotation, and repeats an Event. Both are patches.

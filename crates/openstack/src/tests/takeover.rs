@@ -15,14 +15,14 @@ pub enum Lookalike {
     OtherProject,
     OtherNetwork,
     OtherNetworkInSerialMode,
-    OtherClusterId,
+    TaggedForAnother,
 }
 
 pub const LOOKALIKES: [Lookalike; 4] = [
     Lookalike::OtherProject,
     Lookalike::OtherNetwork,
     Lookalike::OtherNetworkInSerialMode,
-    Lookalike::OtherClusterId,
+    Lookalike::TaggedForAnother,
 ];
 
 /// Returns the ids of all that it adds.
@@ -30,7 +30,7 @@ pub fn add_lookalike(world: &mut World, kind: Lookalike) -> Vec<Value> {
     let first = world.state().objects.len();
     let status = world.web().ingress.clone();
     match kind {
-        Lookalike::OtherClusterId => world.inherit(WEB, &[WEB, "kube_cluster_id_there"]),
+        Lookalike::TaggedForAnother => world.inherit(WEB, &[WEB, "kube_cluster_id_there"]),
         _ => world.inherit(WEB, &[WEB]),
     }
     world.web().ingress = status;
@@ -38,7 +38,7 @@ pub fn add_lookalike(world: &mut World, kind: Lookalike) -> Vec<Value> {
     let subnet = state.add("subnet", json!({ "network_id": "far", "cidr": "10.6.0.0/16" }));
     for object in &mut state.objects[first..] {
         match (kind, object["kind"].as_str().unwrap()) {
-            (Lookalike::OtherClusterId, _) => {}
+            (Lookalike::TaggedForAnother, _) => {}
             (Lookalike::OtherProject, _) => object["project_id"] = "theirs".into(),
             (_, "balancer") => {
                 (object["vip_subnet_id"], object["vip_network_id"]) =

@@ -81,7 +81,9 @@ fn served(
     let mut served = BTreeMap::<_, Ports>::new();
     let additional: Vec<IpAddr> =
         notes.list(wanted::ADDITIONAL).filter_map(|text| text.parse().ok()).collect();
-    let additional: Vec<_> = published(service).filter(|ip| additional.contains(ip)).collect();
+    // An address that a frontend has is narrowed only by the Services of that frontend.
+    let is_its_own = |ip: &IpAddr| additional.contains(ip) && survey.at(*ip).is_none();
+    let additional: Vec<_> = published(service).filter(is_its_own).collect();
     for frontend in survey.stamped(&stamp) {
         let Some(address) = frontend.address else { continue };
         let (own, others): (Vec<_>, Vec<_>) =

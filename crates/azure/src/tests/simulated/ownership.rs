@@ -104,6 +104,16 @@ fn an_orphan_is_closed_only_if_its_pool_holds_our_nodes_and_keeps_its_address() 
         rig.restart();
         assert_eq!(rig.settle(), [""; 0]);
 
+        // A pool with one machine of a stranger's in it is no proof either.
+        rig.cluster.nodes = ours[..1].into();
+        rig.restart();
+        let preview = rig.runtime.block_on(rig.azure.preview(rig.cluster.clone().into()));
+        let closes = |change: &kubelane_controller::Change| change.detail.contains("is gone");
+        assert!(
+            rig.settings["loadBalancerBackendPoolConfigurationType"].is_string()
+                || !preview.unwrap().changes.iter().any(closes)
+        );
+
         rig.cluster.nodes = ours;
         rig.settle();
         assert_eq!([rig.sources(&address, 80), rig.rules(&stamp)], [[""; 0]; 2]);

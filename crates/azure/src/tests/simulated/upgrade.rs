@@ -87,3 +87,30 @@ fn nothing_is_deleted_if_anything_would_be_lost() {
     assert_eq!(rig.settle(), [""; 0]);
     assert_says(rig.failure("dynamic"), "would lose the address");
 }
+
+#[test]
+fn nothing_is_deleted_unasked_or_that_could_not_be_made_again() {
+    let causes: [fn(&mut Rig); 3] = [
+        |rig| rig.settings["loadBalancerSku"] = json!(null),
+        |rig| {
+            let web = rig.cluster.services.iter_mut().find(|one| one.name.name() == "web").unwrap();
+            std::sync::Arc::make_mut(web)
+                .annotations
+                .insert(format!("service.beta.kubernetes.io/{PIP_NAME}"), "absent".into());
+        },
+        // Its rules may be another cluster's.
+        |rig| rig.cluster.services.retain(|one| one.name.name() != "web"),
+    ];
+    for (number, cause) in causes.into_iter().enumerate() {
+        let mut rig = outdated();
+        cause(&mut rig);
+        rig.cluster.default_class = false;
+        rig.restart();
+        for _ in 0..3 {
+            rig.batch(|_| true);
+            _ = rig.maintain();
+        }
+        let balancers = rig.arm.with(|cloud| cloud.all("loadBalancers"));
+        assert!(balancers.len() == 3 && !balancers.iter().any(Resource::is_standard), "{number}");
+    }
+}
