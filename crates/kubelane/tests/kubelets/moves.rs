@@ -134,9 +134,16 @@ fn wait_for_a_failed_pull(rig: &Rig, component: &str) {
 }
 
 /// A rollout counts as complete while the old pods are still being stopped.
+/// Under `maxSurge` the DaemonSet controller can miss the moment at which a new pod has been ready
+/// for `minReadySeconds`, if an old pod turned ready just before. Any edit makes it look again.
 fn wait_for_rollout(rig: &Rig, daemon_set: &str) {
+    let (kubectl, it) = ("kubectl -n kube-system", format!("daemonset/{daemon_set}"));
     rig.shell(&format!(
-        "kubectl -n kube-system rollout status daemonset/{daemon_set} --timeout=5m"
+        "for try in $(seq 20); do
+           {kubectl} rollout status {it} --timeout=15s && break
+           {kubectl} annotate --overwrite {it} look-again=$try
+         done
+         {kubectl} rollout status {it} --timeout=15s"
     ));
     wait_within(SLOW, "the old pods to go", || {
         (!rig.shell("kubectl -n kube-system get pods").contains("Terminating")).then_some(())

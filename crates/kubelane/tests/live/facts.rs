@@ -171,7 +171,7 @@ fn iptables(node: &Host, back_end: &str) -> Vec<String> {
             if let Some(name) = kept.or(opens.then_some("KUBE-NODEPORTS")) {
                 facts.push(format!("{name} {}, in iptables-{back_end}", family.name()));
             }
-            if line.starts_with("-A KUBE-FORWARD") && line.ends_with("INVALID -j DROP") {
+            if line.starts_with("-A KUBE-FORWARD") && line.contains("--ctstate INVALID") {
                 facts.push(format!("KUBE-FORWARD {}, in iptables-{back_end} drops", family.name()));
             }
             // Of the two chains KUBE-NODEPORTS, nat's goes with KUBE-SERVICES and filter's stays.
