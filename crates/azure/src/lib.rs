@@ -16,7 +16,7 @@
 //! "Frontend" is short for a load balancer's frontend IP configuration, "pool" for a backend pool,
 //! "NSG" for the network security group, and "PLS" for a Private Link Service. A Service's "prefix"
 //! is `a<UID>`, which starts its rule names. "Pool sync" is the job that keeps the backend pools in
-//! step with the Nodes, which the controller runs as `Provider::sync_pools`.
+//! step with the Nodes, which the controller runs as `Reconciler::sync_pools`.
 
 mod apply;
 mod arm;

@@ -8,10 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use kubelane_controller::{
-    Batch, BoxError, CloudConfig, CloudLock, Cluster, DryRun, Hop, Intent, Needs, Orphan, Outcome,
-    PoolSyncOutcome, Provider, Service,
+    Batch, BoxError, CloudConfig, CloudFuture, CloudLock, Cluster, DryRun, Hop, Intent, Needs,
+    Orphan, Outcome, PoolSyncOutcome, Provider, Reconciler, Service,
 };
 use kubelane_daemon::metrics::Page;
 use parking_lot::Mutex;
@@ -63,6 +63,24 @@ impl Provider for Azure {
         })
     }
 
+    fn dry_run(&self, cluster: Arc<Cluster>) -> CloudFuture<'_, DryRun> {
+        Box::pin(async move {
+            let (config, arm) = self.current();
+            dry_run(&arm, &config.settings, cluster).await
+        })
+    }
+
+    fn trace(&self, cluster: Arc<Cluster>, service: Arc<Service>) -> CloudFuture<'_, Vec<Hop>> {
+        Box::pin(async move {
+            let (config, arm) = self.current();
+            let describe = |input: &PlanInput| trace::trace(input, &service);
+            let observed = &mut Observed::default();
+            Ok(read_for(&arm, &config.settings, &cluster, observed, describe).await?)
+        })
+    }
+}
+
+impl Reconciler for Azure {
     fn reload(&self) -> Result<bool, BoxError> {
         let config = Config::load(&self.source)?;
         let (current, arm) = &mut *self.current.lock();
@@ -79,8 +97,8 @@ impl Provider for Azure {
 
     /// Whether or not the balancer exists, the response proves that the login works, that the
     /// resource group exists and that we may read it.
-    fn check(&self) -> impl Future<Output = Result<(), BoxError>> + Send {
-        async move {
+    fn check(&self) -> CloudFuture<'_, ()> {
+        Box::pin(async move {
             let (config, arm) = self.current();
             let settings = &config.settings;
             let name = settings.load_balancer_name.as_deref().unwrap_or("kubernetes");
@@ -88,8 +106,7 @@ impl Provider for Azure {
                 (&settings.network_subscription_id, &settings.load_balancer_resource_group);
             arm.get(&ResourceId::new(subscription, group, BALANCERS, name)).await?;
             Ok(())
-        }
-        .boxed()
+        })
     }
 
     fn node_labels(&self, _: Option<&Service>) -> Option<Vec<String>> {
@@ -114,40 +131,12 @@ impl Provider for Azure {
         vec!["security group".into()]
     }
 
-    fn reconcile(&self, batch: Batch) -> impl Future<Output = ()> + Send {
-        self.run_service_sync(batch).boxed()
+    fn reconcile(&self, batch: Batch) -> BoxFuture<'_, ()> {
+        Box::pin(self.run_service_sync(batch))
     }
 
-    fn sync_pools(
-        &self,
-        batch: Batch,
-    ) -> impl Future<Output = Result<PoolSyncOutcome, BoxError>> + Send {
-        self.run_pool_sync(batch).boxed()
-    }
-
-    fn dry_run(
-        &self,
-        cluster: Arc<Cluster>,
-    ) -> impl Future<Output = Result<DryRun, BoxError>> + Send {
-        async move {
-            let (config, arm) = self.current();
-            dry_run(&arm, &config.settings, cluster).await
-        }
-        .boxed()
-    }
-
-    fn trace(
-        &self,
-        cluster: Arc<Cluster>,
-        service: Arc<Service>,
-    ) -> impl Future<Output = Result<Vec<Hop>, BoxError>> + Send {
-        async move {
-            let (config, arm) = self.current();
-            let describe = |input: &PlanInput| trace::trace(input, &service);
-            let observed = &mut Observed::default();
-            Ok(read_for(&arm, &config.settings, &cluster, observed, describe).await?)
-        }
-        .boxed()
+    fn sync_pools(&self, batch: Batch) -> CloudFuture<'_, PoolSyncOutcome> {
+        Box::pin(self.run_pool_sync(batch))
     }
 
     fn write_metrics(&self, page: &mut Page) {

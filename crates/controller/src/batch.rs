@@ -107,8 +107,8 @@ impl Reporter {
         self.send(Report::Requeue { uid: service.uid.clone(), after });
     }
 
-    /// Has [`Provider::sync_pools`](crate::Provider::sync_pools) run after this batch, even if the
-    /// batch announces no change. Call it whenever a Service is left waiting for that work.
+    /// Has [`Reconciler::sync_pools`](crate::Reconciler::sync_pools) run after this batch, even if
+    /// the batch announces no change. Call it whenever a Service is left waiting for that work.
     pub fn request_pool_sync(&self) {
         self.send(Report::SyncPools);
     }

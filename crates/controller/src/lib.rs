@@ -10,9 +10,9 @@
 //! | Only what is provably ours is changed | `ownership` for Services, [`Permit`] before each write, `heartbeat` for orphans; each provider's planner for cloud resources |
 //! | Members and narrowed source ranges always follow | `run::state` queues node changes for failing Services too; providers apply both whatever else they refuse |
 //! | One Service hurts only itself | `queue` (backoff and batches by key), `run::reconcile`, `competitor` |
-//! | Nothing leaks | Finalizers in `run::reconcile`, tombstones in `cache::services`, [`Reporter::record`]; orphans in [`Provider::sync_pools`] |
-//! | No failure is silent | `run::reconcile` (Event, metric, timeout on waiting), `health`, [`Provider::check`] |
-//! | Cost follows the change | `cache` drops updates that change nothing, `queue` debounces, [`Provider::node_labels`] |
+//! | Nothing leaks | Finalizers in `run::reconcile`, tombstones in `cache::services`, [`Reporter::record`]; orphans in [`Reconciler::sync_pools`] |
+//! | No failure is silent | `run::reconcile` (Event, metric, timeout on waiting), `health`, [`Reconciler::check`] |
+//! | Cost follows the change | `cache` drops updates that change nothing, `queue` debounces, [`Reconciler::node_labels`] |
 
 mod auth;
 mod batch;
@@ -51,7 +51,9 @@ pub use hop::Hop;
 pub use kubelane_model::plan::{Action, Change, DryRun, Harm, Orphan, Remark};
 pub use ownership::ClassFilter;
 pub use permit::{Forbidden, Permit};
-pub use provider::{BoxError, CloudLock, Needs, PoolSyncOutcome, Provider};
+pub use provider::{
+    BoxError, CloudFuture, CloudLock, Needs, PoolSyncOutcome, Provider, Reconciler,
+};
 pub use run::{run, run_until};
 pub use service::{Ingress, Intent, IpMode, Labels, Port, RANGES_NOT_PASSED, Service, Steering};
 pub use snapshot::{Snapshot, dry_run};

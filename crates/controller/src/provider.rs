@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use kubelane_daemon::metrics::Page;
 
 use crate::{Batch, CloudConfig, Cluster, DryRun, Hop, Service};
@@ -9,36 +10,43 @@ use crate::{Batch, CloudConfig, Cluster, DryRun, Hop, Service};
 /// An error whose chain of causes is shown to the user.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
+/// Work that calls the cloud. A future is compiled in the crate that boxes it, so this also keeps
+/// a provider's code out of the binary's crate, which waits for every other.
+pub type CloudFuture<'a, T> = BoxFuture<'a, Result<T, BoxError>>;
+
 /// One cloud. It keeps nothing that a restart would miss: the cloud is the only store.
 ///
 /// Two rules are the provider's to keep, since only it can tell. A published address never changes
 /// unless the Service asked for it: the Service fails instead. And a cluster with no members never
 /// empties a pool.
-///
-/// A future is compiled in the crate that boxes or awaits it. A provider boxes its own, or all its
-/// code would be compiled in the binary's crate, which waits for every other.
-pub trait Provider: Sized + Send + Sync + 'static {
+pub trait Provider: Reconciler + Sized + 'static {
     /// The value of `--cloud-provider`.
     const NAME: &'static str;
 
     /// Reads the settings and logs a warning for each that has no effect. Calls no cloud.
     fn load(config: CloudConfig) -> Result<Self, BoxError>;
 
+    /// The dry run: lists what `reconcile` and `sync_pools` would change. Only reads.
+    fn dry_run(&self, cluster: Arc<Cluster>) -> CloudFuture<'_, DryRun>;
+
+    /// Describes the path to the nodes as the cloud holds it now. Only reads.
+    fn trace(&self, cluster: Arc<Cluster>, service: Arc<Service>) -> CloudFuture<'_, Vec<Hop>>;
+}
+
+/// The part of a [`Provider`] that the loop calls. The loop holds it as a trait object, and so is
+/// compiled once, not for each cloud.
+pub trait Reconciler: Send + Sync {
     /// Reads the settings again, and tells whether they changed. Called every few seconds. After
     /// an error the last good settings stay.
     fn reload(&self) -> Result<bool, BoxError>;
 
     /// Logs in, and reads something cheap. A replica is not ready until this has passed with its
     /// present settings, so that a rollout with a wrong secret does not replace one that works.
-    fn check(&self) -> impl Future<Output = Result<(), BoxError>> + Send {
-        async { Ok(()) }
-    }
+    fn check(&self) -> CloudFuture<'_, ()>;
 
     /// The keys of the node labels that a Service's members depend on; with no Service, those that
     /// [`Self::sync_pools`] reads. A change of any other label causes no reconcile. `None` means all.
-    fn node_labels(&self, _service: Option<&Service>) -> Option<Vec<String>> {
-        None
-    }
+    fn node_labels(&self, service: Option<&Service>) -> Option<Vec<String>>;
 
     /// Asked at start and after a reload.
     fn needs(&self) -> Needs;
@@ -51,36 +59,18 @@ pub trait Provider: Sized + Send + Sync + 'static {
     ///
     /// Batches run side by side on one thread, so one that waits delays only the Services that
     /// share a resource with it. The future may be dropped at any await.
-    fn reconcile(&self, batch: Batch) -> impl Future<Output = ()> + Send;
+    fn reconcile(&self, batch: Batch) -> BoxFuture<'_, ()>;
 
     /// Syncs the backend pools that Services share, and does any other work that is no single
     /// Service's, such as closing orphans. Runs beside batches, never twice at once: at start, when
     /// the nodes change, after a batch that wrote or asked for it, and at each resync. The batch
     /// holds no Service. An error is retried with backoff.
-    fn sync_pools(
-        &self,
-        _batch: Batch,
-    ) -> impl Future<Output = Result<PoolSyncOutcome, BoxError>> + Send {
-        async { Ok(PoolSyncOutcome::Done) }
-    }
-
-    /// The dry run: lists what `reconcile` and `sync_pools` would change. Only reads.
-    fn dry_run(
-        &self,
-        cluster: Arc<Cluster>,
-    ) -> impl Future<Output = Result<DryRun, BoxError>> + Send;
-
-    /// Describes the path to the nodes as the cloud holds it now. Only reads.
-    fn trace(
-        &self,
-        cluster: Arc<Cluster>,
-        service: Arc<Service>,
-    ) -> impl Future<Output = Result<Vec<Hop>, BoxError>> + Send;
+    fn sync_pools(&self, batch: Batch) -> CloudFuture<'_, PoolSyncOutcome>;
 
     fn write_metrics(&self, page: &mut Page);
 }
 
-/// How a [`Provider::sync_pools`] ended in which nothing failed.
+/// How a [`Reconciler::sync_pools`] ended in which nothing failed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PoolSyncOutcome {
     Done,

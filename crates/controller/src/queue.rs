@@ -32,7 +32,7 @@ pub struct WorkQueue {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum WorkKey {
     Service(Name),
-    /// The backend pool sync, [`Provider::sync_pools`](crate::Provider::sync_pools).
+    /// The backend pool sync, [`Reconciler::sync_pools`](crate::Reconciler::sync_pools).
     PoolSync,
 }
 

@@ -1,11 +1,10 @@
 //! The controller as a daemon: start-up, leader election, and shutdown.
 //!
-//! Each of these modules uses only those before it: `dyn_provider`, `state`, `context`,
-//! `reconcile` (one Service), `worker` (one batch), `dispatch` (the loop), `settings`, `server`.
+//! Each of these modules uses only those before it: `state`, `context`, `reconcile` (one Service),
+//! `worker` (one batch), `dispatch` (the loop), `settings`, `server`.
 
 mod context;
 mod dispatch;
-mod dyn_provider;
 mod reconcile;
 mod server;
 mod settings;
@@ -23,15 +22,15 @@ use kubelane_source::Client;
 use tokio::runtime::{self, Runtime};
 use tracing::info;
 
-use self::{context::LoopContext, dyn_provider::LoadProvider, server::SecureServer};
+use self::{context::LoopContext, server::SecureServer};
 use crate::{
-    CloudConfig, Config, Provider, RunError, SettingsSource, cluster_id, health::Health,
-    lease::LeaderElector, secret::SecretWatcher, writer::new_writer,
+    BoxError, CloudConfig, Config, Provider, Reconciler, RunError, SettingsSource, cluster_id,
+    health::Health, lease::LeaderElector, secret::SecretWatcher, writer::new_writer,
 };
 
 /// Runs until a signal asks it to stop, or the lease is lost.
 pub fn run<P: Provider>(config: &Config) -> Result<(), RunError> {
-    run_until_signal(config, dyn_provider::load::<P>)
+    run_until_signal(config, load::<P>)
 }
 
 /// Like [`run`], on the caller's runtime, which must have one thread.
@@ -39,11 +38,17 @@ pub async fn run_until<P: Provider>(
     config: &Config,
     stop: impl Future<Output = ()>,
 ) -> Result<(), RunError> {
-    serve(config, dyn_provider::load::<P>, stop).await
+    serve(config, load::<P>, stop).await
 }
 
 pub fn new_runtime() -> Result<Runtime, RunError> {
     runtime::Builder::new_current_thread().enable_all().build().map_err(RunError::Start)
+}
+
+type LoadProvider = fn(CloudConfig) -> Result<Box<dyn Reconciler>, BoxError>;
+
+fn load<P: Provider>(config: CloudConfig) -> Result<Box<dyn Reconciler>, BoxError> {
+    Ok(Box::new(P::load(config)?))
 }
 
 fn run_until_signal(config: &Config, load: LoadProvider) -> Result<(), RunError> {

@@ -2,15 +2,15 @@
 
 use std::time::Instant;
 
-use kubelane_daemon::metrics::{Page, Registry};
+use kubelane_daemon::metrics::Registry;
 use kubelane_rest::{ErrorKind, Result};
 use prometheus::{DEFAULT_BUCKETS, HistogramVec, IntCounterVec};
 
 /// Outlives sessions, so that a reload resets no counter.
 pub struct Metrics {
     requests: OperationMetrics,
-    passes: OperationMetrics,
-    registry: Registry,
+    pub passes: OperationMetrics,
+    pub registry: Registry,
 }
 
 /// Values of the label `operation`.
@@ -55,10 +55,6 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    pub fn observe_pass(&self, operation: &str, started: Instant, failed: bool) {
-        self.passes.observe(operation, started, failed);
-    }
-
     /// Counts a call once, with all its pages and retries. Finding nothing is no failure.
     pub async fn observe_request<T>(
         &self,
@@ -76,20 +72,16 @@ impl Metrics {
         }
         outcome
     }
-
-    pub fn write(&self, page: &mut Page) {
-        page.add(&self.registry);
-    }
 }
 
-struct OperationMetrics {
+pub struct OperationMetrics {
     durations: HistogramVec,
     total: IntCounterVec,
     errors: IntCounterVec,
 }
 
 impl OperationMetrics {
-    fn observe(&self, label: &str, started: Instant, failed: bool) {
+    pub fn observe(&self, label: &str, started: Instant, failed: bool) {
         self.durations.with_label_values(&[label]).observe(started.elapsed().as_secs_f64());
         self.total.with_label_values(&[label]).inc();
         self.errors.with_label_values(&[label]).inc_by(failed.into());

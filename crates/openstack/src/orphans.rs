@@ -11,7 +11,7 @@ use kubelane_controller::{Batch, Cluster, DryRun, Intent, Orphan, Remark, Servic
 use kubelane_model::printable;
 use parking_lot::Mutex;
 
-use self::close::{Candidate, Object};
+use self::close::{Candidate, Closer, Object};
 use crate::{
     cloud::{Cloud, Resource, list_own},
     context::{balancer_id, published, requested},
@@ -45,11 +45,12 @@ impl Sweeper {
         settings: &Settings,
         memory: &Memory,
     ) -> Result<()> {
+        let cluster = &*batch.cluster;
         // Beside cloud-controller-manager, a seeming orphan may be of a Service too new for us.
-        if !batch.cluster.default_class {
+        if !cluster.default_class {
             return Ok(());
         }
-        if self.forget_gone(&batch.cluster, memory) {
+        if self.forget_gone(cluster, memory) {
             // The cached lists may be older than what those have left.
             memory.drop_list_cache_if(|_| true);
         } else if self.last_sweep_succeeded.load(Relaxed) {
@@ -57,10 +58,11 @@ impl Sweeper {
         }
         self.last_sweep_succeeded.store(false, Relaxed);
         let cache = memory.list_cache();
-        let orphans = Orphans::find(&Cached { cloud, cache: &cache }, &batch.cluster).await?;
+        let orphans = Orphans::find(&Cached { cloud, cache: &cache }, cluster).await?;
         let mut errors = Vec::new();
         for candidate in &orphans.candidates {
-            errors.extend(candidate.close(cloud, batch, settings, memory).await.err());
+            let closer = Closer { cloud, cluster, settings, memory, closed: BTreeSet::new() };
+            errors.extend(closer.close(candidate, batch).await.err());
         }
         self.log_new(&orphans.listed);
         self.last_sweep_succeeded.store(errors.is_empty(), Relaxed);
@@ -113,9 +115,10 @@ pub async fn dry_run(
     if !cluster.default_class {
         return Ok(());
     }
-    let (memory, mut closed) = (Memory::default(), BTreeSet::new());
+    let memory = &Memory::default();
+    let mut closer = Closer { cloud, cluster, settings, memory, closed: BTreeSet::new() };
     for candidate in &orphans.candidates {
-        match candidate.plan(cloud, cluster, settings, &memory, &mut closed).await {
+        match closer.plan(candidate).await {
             Ok(plan) => result.changes.extend(plan.steps.into_iter().map(|step| step.change)),
             Err(failure) if failure.is_outage() => return Err(failure),
             Err(failure) => result.warnings.push(Remark::new(None, failure)),

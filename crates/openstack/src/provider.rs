@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Instant};
 
-use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use kubelane_controller::{
-    Batch, BoxError, CloudConfig, Cluster, DryRun, Hop, Intent, Needs, Outcome, PoolSyncOutcome,
-    Provider, Service,
+    Batch, BoxError, CloudConfig, CloudFuture, Cluster, DryRun, Hop, Intent, Needs, Outcome,
+    PoolSyncOutcome, Provider, Reconciler, Service,
 };
 use kubelane_daemon::metrics::{Kind, Page};
 use parking_lot::Mutex;
@@ -78,6 +78,27 @@ impl Provider for OpenStack {
         Ok(Self { source, current, metrics, sweeper: Sweeper::default() })
     }
 
+    fn dry_run(&self, cluster: Arc<Cluster>) -> CloudFuture<'_, DryRun> {
+        Box::pin(async move {
+            let setup = self.current();
+            let ours = cluster.services.iter().filter(|service| service.intent != Intent::Leave);
+            let services: Vec<_> = ours.map(|service| setup.context(service, &cluster)).collect();
+            let mut result = dry_run(&*setup.session, &services).await?;
+            let settings = &setup.config.load_balancer;
+            orphans::dry_run(&*setup.session, &cluster, settings, &mut result).await?;
+            Ok(result)
+        })
+    }
+
+    fn trace(&self, cluster: Arc<Cluster>, service: Arc<Service>) -> CloudFuture<'_, Vec<Hop>> {
+        Box::pin(async move {
+            let setup = self.current();
+            Ok(trace(&*setup.session, &setup.context(&service, &cluster)).await?)
+        })
+    }
+}
+
+impl Reconciler for OpenStack {
     fn reload(&self) -> Result<bool, BoxError> {
         let old = self.current();
         old.memory.drop_list_cache_if(ListCache::is_expired);
@@ -94,12 +115,11 @@ impl Provider for OpenStack {
     }
 
     /// The version is asked of the endpoint that the catalog has for the region.
-    fn check(&self) -> impl Future<Output = Result<(), BoxError>> + Send {
-        async move {
+    fn check(&self) -> CloudFuture<'_, ()> {
+        Box::pin(async move {
             self.current().session.version().await.attempt("log in and reach Octavia")?;
             Ok(())
-        }
-        .boxed()
+        })
     }
 
     fn node_labels(&self, service: Option<&Service>) -> Option<Vec<String>> {
@@ -125,8 +145,8 @@ impl Provider for OpenStack {
     }
 
     /// The Services of a batch share a balancer, which takes one write at a time.
-    fn reconcile(&self, batch: Batch) -> impl Future<Output = ()> + Send {
-        async move {
+    fn reconcile(&self, batch: Batch) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
             let setup = self.current();
             for service in &batch.services {
                 let (ctx, start) = (setup.context(service, &batch.cluster), Instant::now());
@@ -138,61 +158,28 @@ impl Provider for OpenStack {
                     _ => metrics::ENSURE,
                 };
                 let failed = matches!(outcome, Outcome::Failed { .. });
-                self.metrics.observe_pass(operation, start, failed);
+                self.metrics.passes.observe(operation, start, failed);
                 if outcome == Outcome::Removed {
                     self.sweeper.forget(service);
                 }
                 batch.reporter.answer(service, outcome);
             }
-        }
-        .boxed()
+        })
     }
 
-    fn sync_pools(
-        &self,
-        batch: Batch,
-    ) -> impl Future<Output = Result<PoolSyncOutcome, BoxError>> + Send {
-        async move {
+    fn sync_pools(&self, batch: Batch) -> CloudFuture<'_, PoolSyncOutcome> {
+        Box::pin(async move {
             let Setup { config, session, memory } = &*self.current();
             match self.sweeper.sweep(&**session, &batch, &config.load_balancer, memory).await {
                 Ok(()) => Ok(PoolSyncOutcome::Done),
                 Err(wait) if wait.is_wait() => Ok(PoolSyncOutcome::Waiting(wait.to_string())),
                 Err(failure) => Err(failure.into()),
             }
-        }
-        .boxed()
-    }
-
-    fn dry_run(
-        &self,
-        cluster: Arc<Cluster>,
-    ) -> impl Future<Output = Result<DryRun, BoxError>> + Send {
-        async move {
-            let setup = self.current();
-            let ours = cluster.services.iter().filter(|service| service.intent != Intent::Leave);
-            let services: Vec<_> = ours.map(|service| setup.context(service, &cluster)).collect();
-            let mut result = dry_run(&*setup.session, &services).await?;
-            let settings = &setup.config.load_balancer;
-            orphans::dry_run(&*setup.session, &cluster, settings, &mut result).await?;
-            Ok(result)
-        }
-        .boxed()
-    }
-
-    fn trace(
-        &self,
-        cluster: Arc<Cluster>,
-        service: Arc<Service>,
-    ) -> impl Future<Output = Result<Vec<Hop>, BoxError>> + Send {
-        async move {
-            let setup = self.current();
-            Ok(trace(&*setup.session, &setup.context(&service, &cluster)).await?)
-        }
-        .boxed()
+        })
     }
 
     fn write_metrics(&self, page: &mut Page) {
-        self.metrics.write(page);
+        page.add(&self.metrics.registry);
         page.begin(
             Kind::Gauge,
             "kubelane_openstack_services_without_members",

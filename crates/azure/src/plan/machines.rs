@@ -187,15 +187,19 @@ impl<'a> Profiles<'a, '_> {
         let roots = member_roots(pools.iter().map(|(_, pool)| *pool));
         let home =
             ResourceId::collection(&settings.subscription_id, &settings.resource_group, SCALE_SETS);
-        for set in self.read(input.list(&home)).into_iter().flat_map(|found| found.values()) {
+        for set in
+            self.report.tolerate(input.list(&home)).into_iter().flat_map(|found| found.values())
+        {
             self.add(set);
         }
         for root in &roots {
             let kind = if is_in_scale_set(root) { SCALE_SETS } else { INTERFACES };
-            let Some(resource) = self.read(input.find(kind, root)).flatten() else { continue };
+            let Some(resource) = self.report.tolerate(input.find(kind, root)).flatten() else {
+                continue;
+            };
             self.add(resource);
             if kind == SCALE_SETS
-                && let Some(instances) = self.read(input.list(&root.children(INSTANCES)))
+                && let Some(instances) = self.report.tolerate(input.list(&root.children(INSTANCES)))
             {
                 for instance in instances.values() {
                     self.add(instance).concurrency = self.concurrency(Some(resource));
@@ -212,13 +216,5 @@ impl<'a> Profiles<'a, '_> {
     fn concurrency(&self, set: Option<&ArmResource>) -> usize {
         let tag = set.and_then(|set| tags::get(&set.body, "aks-managed-coordination"));
         tag.map_or(1, |_| self.input.settings.put_vmss_vm_batch_size.max(1))
-    }
-
-    /// Reports a failed read, and goes on without it.
-    fn read<T>(&mut self, result: Result<T, Error>) -> Option<T> {
-        if let Err(error) = &result {
-            self.report.errors.insert(error.to_string());
-        }
-        result.ok()
     }
 }

@@ -52,6 +52,11 @@ impl NodeReport {
         self.transient.insert(message.clone());
         self.skipped.insert(message);
     }
+
+    /// Reports a failed read, so that the plan can go on without it.
+    pub fn tolerate<T>(&mut self, read: Result<T, Error>) -> Option<T> {
+        read.inspect_err(|error| _ = self.errors.insert(error.to_string())).ok()
+    }
 }
 
 impl<'a> BackendNodes<'a> {

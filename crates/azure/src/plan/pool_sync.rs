@@ -59,11 +59,8 @@ pub fn plan(input: &PlanInput) -> Result<PoolSyncPlan, Error> {
     let (mut plan, mut changes) = (PoolSyncPlan::default(), PoolChanges::default());
     let (mut filled, mut deleted) = (Vec::new(), Vec::new());
     for balancer in balancers.values() {
-        let pools = managed_pools(input, &nodes, &ours, balancer).unwrap_or_else(|error| {
-            plan.report.errors.insert(error.to_string());
-            Vec::new()
-        });
-        for (pool, services) in pools {
+        let pools = plan.report.tolerate(managed_pools(input, &nodes, &ours, balancer));
+        for (pool, services) in pools.unwrap_or_default() {
             let is_empty = pool.service.is_none() && is_empty_pool(pool.body);
             plan.pools.push(ManagedPool { id: pool.id.clone(), services, is_empty });
             filled.extend(sync_pool(input, pool, &mut changes, &mut plan.report.skipped));
@@ -88,10 +85,8 @@ pub fn plan(input: &PlanInput) -> Result<PoolSyncPlan, Error> {
         deleted.extend(step.finish(Verb::Delete));
     }
     let [models, machines, waits] = machines::plan(input, &changes, &mut plan.report);
-    let garbage = garbage::plan(input, &nodes, &mut plan.report).unwrap_or_else(|error| {
-        plan.report.errors.insert(error.to_string());
-        Vec::new()
-    });
+    let garbage = garbage::plan(input, &nodes, &mut plan.report);
+    let garbage = plan.report.tolerate(garbage).unwrap_or_default();
     plan.collects_garbage = !garbage.is_empty();
     plan.stages = vec![filled, models, machines, deleted, garbage, waits];
     Ok(plan)

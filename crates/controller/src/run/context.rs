@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tracing::warn;
 
-use super::{dyn_provider::DynProvider, state::LoopState};
+use super::state::LoopState;
 use crate::{
-    Config, Forbidden, Permit, Service,
+    Config, Forbidden, Permit, Reconciler, Service,
     cache::{CachedService, ClusterCache},
     cluster_id,
     events::{EventRecorder, ServiceEvent},
@@ -27,7 +27,7 @@ use crate::{
 };
 
 pub struct LoopContext {
-    pub provider: Box<dyn DynProvider>,
+    pub provider: Box<dyn Reconciler>,
     pub client: Client,
     pub writer: Writer,
     pub events: EventRecorder,
@@ -49,7 +49,7 @@ pub struct LoopContext {
 
 impl LoopContext {
     pub fn new(
-        provider: Box<dyn DynProvider>,
+        provider: Box<dyn Reconciler>,
         client: &Client,
         config: &Config,
         cluster_id: String,

@@ -59,7 +59,7 @@ impl LoopState {
     }
 
     /// Queues all that depends on the Nodes which have changed, even if it is backing off after a
-    /// failure. `node_labels` is [`Provider::node_labels`](crate::Provider::node_labels).
+    /// failure. `node_labels` is [`Reconciler::node_labels`](crate::Reconciler::node_labels).
     pub fn enqueue_node_changes(
         &mut self,
         now: Instant,

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use kubelane_controller::*;
 use kubelane_daemon::metrics::Page;
 
@@ -128,14 +129,30 @@ impl Provider for Fake {
         Ok(Self { cloud, config, words: words.into() })
     }
 
+    fn dry_run(&self, cluster: Arc<Cluster>) -> CloudFuture<'_, DryRun> {
+        Box::pin(async move {
+            let state = self.cloud.state();
+            let changes = cluster.services.iter().filter_map(|one| plan(&state, &cluster, one));
+            Ok(DryRun { changes: changes.collect(), ..DryRun::default() })
+        })
+    }
+
+    fn trace(&self, _: Arc<Cluster>, _: Arc<Service>) -> CloudFuture<'_, Vec<Hop>> {
+        Box::pin(async move { Ok(Vec::new()) })
+    }
+}
+
+impl Reconciler for Fake {
     fn reload(&self) -> Result<bool, BoxError> {
         let words = read(&self.config)?;
         Ok(std::mem::replace(&mut *self.words.lock().unwrap(), words.clone()) != words)
     }
 
-    async fn check(&self) -> Result<(), BoxError> {
-        let is_wrong = self.words.lock().unwrap().iter().any(|word| word == "wrong-secret");
-        if is_wrong { Err("the secret is wrong".into()) } else { Ok(()) }
+    fn check(&self) -> CloudFuture<'_, ()> {
+        Box::pin(async move {
+            let is_wrong = self.words.lock().unwrap().iter().any(|word| word == "wrong-secret");
+            if is_wrong { Err("the secret is wrong".into()) } else { Ok(()) }
+        })
     }
 
     fn node_labels(&self, service: Option<&Service>) -> Option<Vec<String>> {
@@ -161,57 +178,53 @@ impl Provider for Fake {
         service.annotation(SHARE).map(Into::into).into_iter().collect()
     }
 
-    async fn reconcile(&self, batch: Batch) {
-        let Batch { services, cluster, .. } = batch.clone();
-        self.cloud.state().calls.push(Call { services, cluster });
-        'services: for service in &batch.services {
-            while self.cloud.state().blocked.contains(service.name.name()) {
-                if service.annotation(YIELD).is_some() {
-                    if batch.reporter.has_backlog() {
-                        let (on, after) = ("a slow write".into(), Duration::from_secs(3600));
-                        batch.reporter.answer(service, Outcome::Waiting { on, after });
-                        continue 'services;
+    fn reconcile(&self, batch: Batch) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            let Batch { services, cluster, .. } = batch.clone();
+            self.cloud.state().calls.push(Call { services, cluster });
+            'services: for service in &batch.services {
+                while self.cloud.state().blocked.contains(service.name.name()) {
+                    if service.annotation(YIELD).is_some() {
+                        if batch.reporter.has_backlog() {
+                            let (on, after) = ("a slow write".into(), Duration::from_secs(3600));
+                            batch.reporter.answer(service, Outcome::Waiting { on, after });
+                            continue 'services;
+                        }
+                        self.cloud.state().empty_backlogs += 1;
                     }
-                    self.cloud.state().empty_backlogs += 1;
+                    tokio::time::sleep(Duration::from_millis(5)).await;
                 }
-                tokio::time::sleep(Duration::from_millis(5)).await;
+                if let Some(seconds) = service.annotation(FREEZE) {
+                    std::thread::sleep(Duration::from_secs(seconds.parse().unwrap()));
+                }
+                if service.annotation(RECORD).is_some()
+                    && let Err(message) =
+                        batch.reporter.record(service, "fake/place", Some("here")).await
+                {
+                    batch
+                        .reporter
+                        .answer(service, Outcome::Failed { message, retry: Retry::Backoff });
+                    continue;
+                }
+                let outcome = self.converge(&batch, service);
+                if service.annotation(HANG).is_some() {
+                    std::future::pending::<()>().await;
+                }
+                batch.reporter.answer(service, outcome);
             }
-            if let Some(seconds) = service.annotation(FREEZE) {
-                std::thread::sleep(Duration::from_secs(seconds.parse().unwrap()));
-            }
-            if service.annotation(RECORD).is_some()
-                && let Err(message) =
-                    batch.reporter.record(service, "fake/place", Some("here")).await
-            {
-                batch.reporter.answer(service, Outcome::Failed { message, retry: Retry::Backoff });
-                continue;
-            }
-            let outcome = self.converge(&batch, service);
-            if service.annotation(HANG).is_some() {
-                std::future::pending::<()>().await;
-            }
-            batch.reporter.answer(service, outcome);
-        }
+        })
     }
 
-    async fn sync_pools(&self, _: Batch) -> Result<PoolSyncOutcome, BoxError> {
-        let mut state = self.cloud.state();
-        state.pool_syncs += 1;
-        let Some(left) = state.pool_sync_failures.checked_sub(1) else {
-            return Ok(PoolSyncOutcome::Done);
-        };
-        state.pool_sync_failures = left;
-        Err("the scale set is busy".into())
-    }
-
-    async fn dry_run(&self, cluster: Arc<Cluster>) -> Result<DryRun, BoxError> {
-        let state = self.cloud.state();
-        let changes = cluster.services.iter().filter_map(|one| plan(&state, &cluster, one));
-        Ok(DryRun { changes: changes.collect(), ..DryRun::default() })
-    }
-
-    async fn trace(&self, _: Arc<Cluster>, _: Arc<Service>) -> Result<Vec<Hop>, BoxError> {
-        Ok(Vec::new())
+    fn sync_pools(&self, _: Batch) -> CloudFuture<'_, PoolSyncOutcome> {
+        Box::pin(async move {
+            let mut state = self.cloud.state();
+            state.pool_syncs += 1;
+            let Some(left) = state.pool_sync_failures.checked_sub(1) else {
+                return Ok(PoolSyncOutcome::Done);
+            };
+            state.pool_sync_failures = left;
+            Err("the scale set is busy".into())
+        })
     }
 
     fn write_metrics(&self, _: &mut Page) {}

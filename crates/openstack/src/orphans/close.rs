@@ -45,18 +45,24 @@ pub enum Object {
     Group(Group),
 }
 
-impl Candidate {
-    /// Plans from fresh reads, and applies that. Fails if it cannot be closed yet.
-    pub async fn close(
-        &self,
-        cloud: &impl Cloud,
-        batch: &Batch,
-        settings: &Settings,
-        memory: &Memory,
-    ) -> Result<()> {
+/// Decides what of a candidate may be closed, from fresh reads.
+pub struct Closer<'a, C> {
+    pub cloud: &'a C,
+    pub cluster: &'a Cluster,
+    pub settings: &'a Settings,
+    pub memory: &'a Memory,
+    /// The ids of the listeners that are planned to go, since a dry run still finds them when it
+    /// comes to their security group.
+    pub closed: BTreeSet<String>,
+}
+
+impl<C: Cloud> Closer<'_, C> {
+    /// Plans, and applies that. Fails if the candidate cannot be closed yet.
+    pub async fn close(mut self, candidate: &Candidate, batch: &Batch) -> Result<()> {
+        let Self { cloud, memory, .. } = self;
         // A Service of that name may have come since the batch began. Its pass takes this lock too.
-        let _guard = memory.lock(&self.balancer_name).await;
-        let plan = self.plan(cloud, &batch.cluster, settings, memory, &mut BTreeSet::new()).await?;
+        let _guard = memory.lock(&candidate.balancer_name).await;
+        let plan = self.plan(candidate).await?;
         let done = Executor::new(cloud, batch, memory).run_all(&plan.steps).await;
         if !plan.steps.is_empty() {
             // No Service's pass knows of these writes, so each would go on using the cached lists.
@@ -65,17 +71,9 @@ impl Candidate {
         done
     }
 
-    /// `closed` collects the ids of the listeners that are planned to go, since a dry run still
-    /// finds them when it comes to their security group.
-    pub async fn plan(
-        &self,
-        cloud: &impl Cloud,
-        cluster: &Cluster,
-        settings: &Settings,
-        memory: &Memory,
-        closed: &mut BTreeSet<String>,
-    ) -> Result<Plan> {
-        let name = &self.balancer_name;
+    pub async fn plan(&mut self, candidate: &Candidate) -> Result<Plan> {
+        let Self { cluster, settings, memory, .. } = *self;
+        let name = &candidate.balancer_name;
         let mut services = cluster.services.iter();
         // One that is back with another UID serves through the old group, until it has its own.
         let must_wait = match services.find(|s| names::balancer(&cluster.name, &s.name) == *name) {
@@ -93,59 +91,94 @@ impl Candidate {
             );
             return Err(Failure::Postponed(why));
         }
-        match &self.object {
-            Object::Listeners { balancer, tag } => {
-                plan_listeners(cloud, cluster, settings, balancer, tag, closed).await
-            }
-            Object::Group(group) => plan_group(cloud, cluster, group, closed).await,
+        match &candidate.object {
+            Object::Listeners { balancer, tag } => self.plan_listeners(balancer, tag).await,
+            Object::Group(group) => self.plan_group(group).await,
         }
     }
-}
 
-async fn plan_listeners(
-    cloud: &impl Cloud,
-    cluster: &Cluster,
-    settings: &Settings,
-    id: &str,
-    tag: &str,
-    closed: &mut BTreeSet<String>,
-) -> Result<Plan> {
-    let Some(balancer) = find::by_id(cloud, id).await? else { return Ok(Plan::default()) };
-    match balancer.provisioning_status {
-        Status::Active => {}
-        Status::Error => {
-            refuse!("cannot close what is left of {tag}: load balancer {id} is in ERROR")
+    async fn plan_listeners(&mut self, id: &str, tag: &str) -> Result<Plan> {
+        let Self { cloud, cluster, settings, .. } = *self;
+        let Some(balancer) = find::by_id(cloud, id).await? else { return Ok(Plan::default()) };
+        match balancer.provisioning_status {
+            Status::Active => {}
+            Status::Error => {
+                refuse!("cannot close what is left of {tag}: load balancer {id} is in ERROR")
+            }
+            _ => return Err(Failure::Busy(balancer.id)),
         }
-        _ => return Err(Failure::Busy(balancer.id)),
+        let (listeners, pools) = find::children(cloud, &balancer).await?;
+        let networks = Networks::configured(&settings.placement);
+        // What this cluster built may also have members whose servers have since been deleted. But
+        // a restored copy tags with the same id, and keeps our Nodes as members beside its own
+        // workers. So a member that is not our Node is overlooked only if nothing is at its address.
+        let has_our_id = balancer.name == tag && balancer.cluster_id() == Some(&cluster.id);
+        let mut open = Vec::new();
+        for listener in listeners.iter().filter(|listener| is_only_for(listener, tag)) {
+            let Some(pool) = pools.iter().find(|pool| listener.uses(pool)) else { continue };
+            let members = find::members(cloud, &pool.id).await?;
+            let (nodes, others) =
+                proof::split_members(cloud, cluster, &networks, &balancer, &members).await?;
+            if nodes.is_empty()
+                || (!others.is_empty() && !has_our_id)
+                || proof::any_has_port(cloud, &balancer, &others).await?
+            {
+                continue;
+            }
+            if let Err(why) = cluster.check_heartbeats(&nodes, members.len()) {
+                let name = listener.label();
+                return Err(Failure::Postponed(format!(
+                    "listener {name} belongs to no Service; {why}"
+                )));
+            }
+            open.push((listener, pool));
+        }
+        self.closed.extend(open.iter().map(|(listener, _)| listener.id.clone()));
+        Ok(plan::orphans::close_listeners(&balancer, tag, &open))
     }
-    let (listeners, pools) = find::children(cloud, &balancer).await?;
-    let networks = Networks::configured(&settings.placement);
-    // What this cluster built may also have members whose servers have since been deleted. But a
-    // restored copy tags with the same id, and keeps our Nodes as members beside its own workers.
-    // So a member that is not our Node is overlooked only if nothing is at its address.
-    let has_our_id = balancer.name == tag && balancer.cluster_id() == Some(&cluster.id);
-    let mut open = Vec::new();
-    for listener in listeners.iter().filter(|listener| is_only_for(listener, tag)) {
-        let Some(pool) = pools.iter().find(|pool| listener.uses(pool)) else { continue };
-        let members = find::members(cloud, &pool.id).await?;
-        let (nodes, others) =
-            proof::split_members(cloud, cluster, &networks, &balancer, &members).await?;
-        if nodes.is_empty()
-            || (!others.is_empty() && !has_our_id)
-            || proof::any_has_port(cloud, &balancer, &others).await?
-        {
-            continue;
+
+    async fn plan_group(&self, group: &Group) -> Result<Plan> {
+        let Self { cloud, cluster, .. } = *self;
+        let ports = ports_with_group(cloud, group).await?;
+        let nodes: Vec<_> = ports.iter().filter_map(|port| proof::node_of(port, cluster)).collect();
+        let is_ours = !ports.is_empty() && nodes.len() == ports.len();
+        if !is_ours || self.is_needed(group, &ports).await? {
+            return Ok(Plan::default());
         }
-        if let Err(why) = cluster.check_heartbeats(&nodes, members.len()) {
-            let name = listener.label();
+        if let Err(why) = cluster.check_heartbeats(&nodes, ports.len()) {
+            let name = printable(&group.name);
             return Err(Failure::Postponed(format!(
-                "listener {name} belongs to no Service; {why}"
+                "security group {name} belongs to no Service; {why}"
             )));
         }
-        open.push((listener, pool));
+        Ok(plan::orphans::close_group(group, &ports))
     }
-    closed.extend(open.iter().map(|(listener, _)| listener.id.clone()));
-    Ok(plan::orphans::close_listeners(&balancer, tag, &open))
+
+    /// Whether a listener still leads to a node port that the group opens. One that is kept by hand
+    /// may have any name, so this goes by the members of every pool that is no live Service's.
+    async fn is_needed(&self, group: &Group, ports: &[NeutronPort]) -> Result<bool> {
+        let Self { cloud, cluster, .. } = *self;
+        let pools: Vec<Pool> =
+            list_own(cloud, Resource::Pool, &[]).await.attempt("read the pools")?;
+        let is_open =
+            |pool: &&Pool| pool.listeners.iter().any(|one| !self.closed.contains(&one.id));
+        for pool in pools.iter().filter(is_open) {
+            let is_owner = |service: &Arc<Service>| {
+                let name = names::balancer(&cluster.name, &service.name);
+                pool.loadbalancers.iter().any(|balancer| balancer_id(service) == Some(&balancer.id))
+                    && names::is_child(&pool.name, "pool", &name)
+            };
+            if cluster.services.iter().any(is_owner) {
+                continue;
+            }
+            for member in find::members(cloud, &pool.id).await? {
+                if group.admits(member.protocol_port) && proof::port_of(&member, ports).is_some() {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
 }
 
 /// An L7 policy is someone's work by hand, and may lead anywhere.
@@ -153,57 +186,4 @@ fn is_only_for(listener: &Listener, tag: &str) -> bool {
     let marked = listener.tags.iter().any(|held| held == tag)
         || names::is_child(&listener.name, "listener", tag);
     marked && service_tags(&listener.tags).all(|held| held == tag) && listener.l7policies.is_empty()
-}
-
-async fn plan_group(
-    cloud: &impl Cloud,
-    cluster: &Cluster,
-    group: &Group,
-    closed: &BTreeSet<String>,
-) -> Result<Plan> {
-    let ports = ports_with_group(cloud, group).await?;
-    let nodes: Vec<_> = ports.iter().filter_map(|port| proof::node_of(port, cluster)).collect();
-    let is_ours = !ports.is_empty() && nodes.len() == ports.len();
-    if !is_ours || is_needed(cloud, cluster, group, &ports, closed).await? {
-        return Ok(Plan::default());
-    }
-    if let Err(why) = cluster.check_heartbeats(&nodes, ports.len()) {
-        let name = printable(&group.name);
-        return Err(Failure::Postponed(format!(
-            "security group {name} belongs to no Service; {why}"
-        )));
-    }
-    Ok(plan::orphans::close_group(group, &ports))
-}
-
-/// Whether a listener still leads to a node port that the group opens. One that is kept by hand
-/// may have any name, so this goes by the members of every pool that is no live Service's.
-async fn is_needed(
-    cloud: &impl Cloud,
-    cluster: &Cluster,
-    group: &Group,
-    ports: &[NeutronPort],
-    closed: &BTreeSet<String>,
-) -> Result<bool> {
-    let pools: Vec<Pool> = list_own(cloud, Resource::Pool, &[]).await.attempt("read the pools")?;
-    let is_open = |pool: &&Pool| pool.listeners.iter().any(|one| !closed.contains(&one.id));
-    for pool in pools.iter().filter(is_open) {
-        let is_owner = |service: &Arc<Service>| {
-            pool.loadbalancers.iter().any(|balancer| balancer_id(service) == Some(&balancer.id))
-                && names::is_child(
-                    &pool.name,
-                    "pool",
-                    &names::balancer(&cluster.name, &service.name),
-                )
-        };
-        if cluster.services.iter().any(is_owner) {
-            continue;
-        }
-        for member in find::members(cloud, &pool.id).await? {
-            if group.admits(member.protocol_port) && proof::port_of(&member, ports).is_some() {
-                return Ok(true);
-            }
-        }
-    }
-    Ok(false)
 }

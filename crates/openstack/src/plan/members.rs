@@ -6,7 +6,7 @@ use std::{
 };
 
 use kubelane_controller::{AddressKind, Node, Port};
-use kubelane_model::{Family, Protocol};
+use kubelane_model::{Family, Protocol, at_most};
 use serde_json::{Value, json};
 
 use super::{
@@ -186,13 +186,8 @@ fn sockets(pool: &Pool) -> BTreeMap<SocketAddr, &Member> {
 }
 
 fn summary<T>(verb: &str, members: &[(&SocketAddr, T)]) -> Option<String> {
-    let more = match members.len() {
-        0 => return None,
-        1..=SHOWN => String::new(),
-        count => format!(" and {} more", count - SHOWN),
-    };
-    let shown: Vec<_> = members.iter().take(SHOWN).map(|(at, _)| at.to_string()).collect();
-    Some(format!("{verb} {}{more}", shown.join(", ")))
+    let sockets: Vec<_> = members.iter().map(|(at, _)| at.to_string()).collect();
+    (!sockets.is_empty()).then(|| format!("{verb} {}", at_most(SHOWN, &sockets)))
 }
 
 const SHOWN: usize = 5;

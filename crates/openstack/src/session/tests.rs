@@ -237,7 +237,7 @@ async fn reads_tell_absence_from_failure_and_are_counted() {
     assert!(!session.has_certificate("secrets", "s").await.unwrap());
 
     let mut page = Page::default();
-    session.metrics.write(&mut page);
+    page.add(&session.metrics.registry);
     let text = page.into_response().body;
     for (name, count) in
         [("requests_total", 3), ("request_errors_total", 1), ("request_duration_seconds_count", 3)]

@@ -1,5 +1,5 @@
 use futures_util::FutureExt;
-use kubelane_controller::{CloudConfig, Hop, Provider};
+use kubelane_controller::{CloudConfig, Hop, Provider, Reconciler};
 use kubelane_daemon::metrics::Page;
 use serde_json::json;
 

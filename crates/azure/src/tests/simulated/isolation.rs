@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubelane_controller::{Outcome, Provider};
+use kubelane_controller::{Outcome, Reconciler};
 use kubelane_testbed::arm::{Call, Cloud, Effect, Fault, Resource};
 use serde_json::json;
 

@@ -9,7 +9,7 @@ use std::{
 
 use kubelane_controller::{
     AddressKind, Batch, CloudConfig, Cluster, Intent, Node, Outcome, Permit, PoolSyncOutcome,
-    Provider, Report, Reporter, Service,
+    Provider, Reconciler, Report, Reporter, Service,
 };
 use kubelane_testbed::arm::{Arm, Behaviour, Call, Cloud, Resource};
 use serde_json::{Value, json};
