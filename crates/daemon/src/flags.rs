@@ -11,11 +11,31 @@ pub fn parse<'t, T>(
     table: &[&'t Flag<T>],
     arguments: &[String],
 ) -> Result<Vec<(&'t Flag<T>, Value)>, FlagError> {
-    parse_with_words(table, arguments, |word| Err(FlagError::Positional(word.into())))
+    // Units leave an empty argument where a quoted variable is unset.
+    let refuse =
+        |word: &str| if word.is_empty() { Ok(()) } else { Err(FlagError::Positional(word.into())) };
+    read(table, arguments, refuse)
 }
 
-/// Like [`parse`], and gives `word` each argument that is no flag and no flag's value.
+/// Like [`parse`], for a command that a person types. Adds to `words` each argument that is no flag
+/// and no flag's value.
 pub fn parse_with_words<'t, T>(
+    table: &'t [Flag<T>],
+    arguments: &[String],
+    words: &mut Vec<String>,
+) -> Result<Vec<(&'t Flag<T>, Value)>, FlagError> {
+    let given = read(&Vec::from_iter(table), arguments, |word| {
+        words.push(word.into());
+        Ok(())
+    })?;
+    // An unset shell variable must not turn into another cluster, or into all namespaces.
+    match given.iter().find(|(_, value)| value.to_string().is_empty()) {
+        Some((flag, _)) => Err(FlagError::NoValue { flag: flag.name }),
+        None => Ok(given),
+    }
+}
+
+fn read<'t, T>(
     table: &[&'t Flag<T>],
     arguments: &[String],
     mut word: impl FnMut(&str) -> Result<(), FlagError>,
@@ -25,10 +45,6 @@ pub fn parse_with_words<'t, T>(
     while let Some(argument) = arguments.next() {
         if argument == "--" {
             break;
-        }
-        // Units leave an empty argument where a quoted variable is unset.
-        if argument.is_empty() {
-            continue;
         }
         if !argument.starts_with('-') {
             word(argument)?;

@@ -4,11 +4,7 @@ use std::collections::BTreeSet;
 
 use kubelane_daemon::flags::{Flag, Kind};
 
-use crate::{
-    command::completions,
-    options::{FLAGS, is_spelled},
-    read::Wanted,
-};
+use crate::{command::completions, options::FLAGS, read::Wanted};
 
 /// A command, and what may follow it.
 pub struct Subcommand {
@@ -108,6 +104,12 @@ fn names_in_cluster(before: &[String], last: &str) -> Option<Vec<String>> {
     let fitting =
         names.iter().filter(|name| name.starts_with(typed) && !name.contains(char::is_control));
     Some(Vec::from_iter(fitting.map(|name| format!("{lead}{name}")))).filter(|all| !all.is_empty())
+}
+
+/// Whether `word` is this flag's long or short form, with no value attached.
+fn is_spelled<T>(flag: &Flag<T>, word: &str) -> bool {
+    word.replace('_', "-").strip_prefix("--") == Some(flag.name)
+        || flag.short.is_some_and(|short| word == format!("-{short}"))
 }
 
 /// The fixed values of a flag, and whether it takes a path.

@@ -4,18 +4,18 @@ use std::path::PathBuf;
 
 use kubelane_daemon::{
     flags::{
-        self, Flag, FlagError,
+        self, Flag,
         Kind::{Bool, Repeated, Text},
         Value,
     },
     settings::{ConfigError, Values},
 };
+use kubelane_model::shell_quote;
 
 use self::Owner::{Controller, Explain, Proxy};
 use crate::{
     error::Error,
     target::{ClientArg, PodArg, TargetArg, names_the_kind},
-    wording::shell_quote,
 };
 
 pub struct Options {
@@ -44,19 +44,15 @@ impl Options {
     /// None if the user asks for help.
     pub fn parse(arguments: &[String]) -> Result<Option<Self>, Error> {
         let mut halves = arguments.splitn(2, |argument| argument == "--");
-        let (targets, own) = split_targets(halves.next().unwrap_or_default());
-        let given = flags::parse(&Vec::from_iter(FLAGS), &own).map_err(ConfigError::from)?;
-        // An unset shell variable must not turn into another cluster, or into all namespaces.
-        if let Some((flag, _)) = given.iter().find(|(_, value)| value.to_string().is_empty()) {
-            return Err(Error::Flag(FlagError::NoValue { flag: flag.name }.into()));
-        }
+        let (own, mut words) = (halves.next().unwrap_or_default(), Vec::new());
+        let given = flags::parse_with_words(FLAGS, own, &mut words).map_err(ConfigError::from)?;
         let values = Values::of_flags(&given, |_| Value::List(Vec::new()));
         if values.is_on("help") {
             return Ok(None);
         }
-        let targets = match targets[..] {
-            [kind, name] if names_the_kind(kind) => vec![name],
-            _ => targets,
+        let targets = match &words[..] {
+            [kind, _] if names_the_kind(kind) => &words[1..],
+            all => all,
         };
         if let Some(extra) = targets.get(1) {
             let fix = "give one target, such as NAMESPACE/NAME";
@@ -161,27 +157,6 @@ pub fn help(name: &str) -> String {
         group("The proxy's settings [the running proxy's, or its DaemonSet's]", proxy),
         group("To start at the cloud", cloud),
     )
-}
-
-/// Whether `word` is this flag's long or short form, with no value attached.
-pub fn is_spelled<T>(flag: &Flag<T>, word: &str) -> bool {
-    word.replace('_', "-").strip_prefix("--") == Some(flag.name)
-        || flag.short.is_some_and(|short| word == format!("-{short}"))
-}
-
-/// Separates the arguments that are no flag and no flag's value.
-fn split_targets(arguments: &[String]) -> (Vec<&String>, Vec<String>) {
-    let takes_value = |word| FLAGS.iter().any(|flag| flag.kind != Bool && is_spelled(flag, word));
-    let (mut targets, mut flags, mut is_value) = (Vec::new(), Vec::new(), false);
-    for argument in arguments {
-        if is_value || argument.starts_with('-') {
-            flags.push(argument.clone());
-        } else {
-            targets.push(argument);
-        }
-        is_value = !is_value && takes_value(argument);
-    }
-    (targets, flags)
 }
 
 /// Who reads a flag. The proxy and the controller know theirs by the same names.

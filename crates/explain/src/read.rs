@@ -31,7 +31,6 @@ pub use self::{
 };
 use crate::{
     error::Error,
-    facts::SliceFacts,
     report::{Check, NotChecked},
     terminal::Progress,
     wording::count,
@@ -99,34 +98,19 @@ impl<'a> ClusterReader<'a> {
         Ok(kept.into_inner())
     }
 
-    /// Keeps the slices for which `owner` has an answer. Only their endpoints are decoded from JSON.
+    /// Keeps what `pick` makes of each slice that `may_fit`. Only their endpoints are decoded from JSON.
     async fn slices<T>(
         &self,
         selection: Selection,
-        owner: impl Fn(&wire::Slice) -> Option<T>,
-    ) -> Result<Vec<(T, SliceFacts)>, Error> {
-        let pick = |s: Cow<wire::Slice>| Some((owner(&s)?, SliceFacts::new(s.into_owned())));
-        let mut kept = self.list(selection, pick).await?;
-        for (slice, endpoints) in self.manifests.slices.values() {
-            let Some(owner) = owner(slice) else { continue };
-            let mut slice = wire::Slice::clone(slice);
-            endpoints.iter().try_for_each(|endpoints| endpoints.read_into(&mut slice))?;
-            kept.push((owner, SliceFacts::new(slice)));
-        }
-        Ok(kept)
-    }
-
-    /// Keeps what `pick` makes of each slice, with its endpoints.
-    async fn search_slices<T>(
-        &self,
-        selection: Selection,
-        pick: impl Fn(&wire::Slice) -> Option<T>,
+        may_fit: impl Fn(&wire::Slice) -> bool,
+        pick: impl Fn(wire::Slice) -> Option<T>,
     ) -> Result<Vec<T>, Error> {
-        let mut kept = self.list(selection, |slice: Cow<wire::Slice>| pick(&slice)).await?;
-        for (slice, endpoints) in self.manifests.slices.values() {
+        let of_server = |it: Cow<wire::Slice>| may_fit(&it).then(|| pick(it.into_owned()))?;
+        let mut kept = self.list(selection, of_server).await?;
+        for (slice, endpoints) in self.manifests.slices.values().filter(|it| may_fit(&it.0)) {
             let mut slice = wire::Slice::clone(slice);
             endpoints.iter().try_for_each(|endpoints| endpoints.read_into(&mut slice))?;
-            kept.extend(pick(&slice));
+            kept.extend(pick(slice));
         }
         Ok(kept)
     }

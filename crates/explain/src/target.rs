@@ -77,11 +77,8 @@ impl TargetArg {
 
 impl AddressArg {
     fn parse(text: &str) -> Option<Self> {
-        let named = |name: &str| {
-            Protocol::ALL.into_iter().find(|known| known.as_str().eq_ignore_ascii_case(name))
-        };
         let (text, protocol) = match text.split_once('/') {
-            Some((text, name)) => (text, Some(named(name)?)),
+            Some((text, name)) => (text, Some(Protocol::from_name(name)?)),
             None => (text, None),
         };
         let host = |text: &str| {

@@ -1,4 +1,4 @@
-//! Plurals, lists and quoting, for messages.
+//! Plurals and lists, for messages.
 
 use std::ops::RangeInclusive;
 
@@ -51,14 +51,6 @@ pub fn sentence(phrase: &str) -> String {
         text[..1].make_ascii_uppercase();
     }
     text
-}
-
-/// A command that we print may be pasted into a shell.
-pub fn shell_quote(word: &str) -> String {
-    if word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=,".contains(c)) {
-        return word.into();
-    }
-    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
 const MAX_NAMED: usize = 4;

@@ -142,6 +142,11 @@ impl Protocol {
         Self::ALL.into_iter().find(|protocol| *protocol as u8 == number)
     }
 
+    /// In any case.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|protocol| protocol.as_str().eq_ignore_ascii_case(name))
+    }
+
     /// The name that Kubernetes uses.
     pub fn as_str(self) -> &'static str {
         match self {

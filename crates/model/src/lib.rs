@@ -53,5 +53,5 @@ pub use state::{
     Detector, Forwarding, FrontendState, Kind, Lack, Masquerading, Origin, Path, Placement,
     PortState, Problem, ServiceState, Target,
 };
-pub use text::{at_most, escape, printable, quote, shorten};
+pub use text::{at_most, escape, printable, quote, shell_quote, shorten};
 pub use tracker::Tracker;

@@ -30,6 +30,9 @@ impl DryRun {
     }
 }
 
+/// The kind of a [`Change`] that takes kube-proxy off a node.
+pub const KUBE_PROXYS_RULES: &str = "kube-proxy's rules";
+
 /// One change to a kernel, to HNS or to a cloud.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Change {

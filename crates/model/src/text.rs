@@ -20,6 +20,14 @@ pub fn quote(text: &str) -> String {
     format!("{start:?}{ellipsis}")
 }
 
+/// A command that we print may be pasted into a shell.
+pub fn shell_quote(word: &str) -> String {
+    if word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=,".contains(c)) {
+        return word.into();
+    }
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
 /// Spells out, in JSON's way, whatever could break a line or steer a terminal.
 pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());

@@ -8,12 +8,13 @@ mod stale;
 
 use std::{
     collections::{BTreeMap, HashSet},
-    net::IpAddr,
     time::{Duration, Instant},
 };
 
-pub use flow::{Connection, Filter, Flow, Flows, load_conntrack, read_flow};
-use kubelane_model::{Family, Frontend, UdpChange};
+pub use flow::{
+    Connection, Filter, Flow, Flows, frontends_at, load_conntrack, local_addresses, read_flow,
+};
+use kubelane_model::{Family, Frontend, Protocol, UdpChange};
 use kubelane_netlink::Error as NetlinkError;
 pub use listing::{ServiceFlow, list_flows};
 use parking_lot::{Condvar, Mutex};
@@ -109,13 +110,13 @@ impl ConntrackCleaner {
         mut may_delete: impl FnMut(Frontend) -> bool,
     ) -> Result<u64, NetlinkError> {
         let has_range = due.iter().any(Frontend::is_range);
-        let mut local: HashSet<IpAddr> = HashSet::new();
-        if has_range || due.iter().any(Frontend::is_node_port) {
-            local.extend(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip));
-        }
+        let needs_local = has_range || due.iter().any(Frontend::is_node_port);
+        let local = if needs_local { local_addresses()? } else { HashSet::new() };
         let ports: HashSet<u16> = due.iter().map(|frontend| frontend.port).collect();
-        let only_port = ports.iter().next().filter(|_| ports.len() == 1 && !has_range).copied();
-        Flows::open()?.delete_where(family, Filter::Udp { port: only_port }, |flow| {
+        let port = ports.iter().next().filter(|_| ports.len() == 1 && !has_range).copied();
+        let udp =
+            Filter { port, only_translated: false, ..Filter::translated(Protocol::Udp, None) };
+        Flows::open()?.delete_where(family, udp, |flow| {
             (has_range || ports.contains(&flow.destination.port))
                 && self.families.lock()[family as usize]
                     .stale_at(flow, due, &local)

@@ -38,7 +38,7 @@ use self::{
 };
 use crate::{
     Error, Proxier,
-    conntrack::{Connection, Filter, Flow, Flows},
+    conntrack::{Connection, Filter, Flow, Flows, frontends_at},
     kernel::Kernel,
 };
 
@@ -141,7 +141,7 @@ impl Failover {
         proxier: &Proxier,
         cluster: &dyn Lookup,
     ) -> Result<(), Error> {
-        let route = route(cluster, connection.destination, |_| true);
+        let route = route(cluster, connection.destination);
         let Some((frontend, route)) = route.filter(|(_, it)| it.port().failover) else {
             return Ok(());
         };
@@ -205,7 +205,7 @@ impl Failover {
     fn retry(&mut self, cluster: &dyn Lookup) -> Result<(), Error> {
         let now = Instant::now();
         for attempt @ Attempt { connection, backend, .. } in self.retries.take_due(now) {
-            let route = route(cluster, connection.destination, |_| true);
+            let route = route(cluster, connection.destination);
             let is_futile = route.is_none_or(|(_, route)| {
                 let port = route.port();
                 // Affinity or a hash would only give it the same backend again.
@@ -238,12 +238,12 @@ impl Failover {
         }
         let is_stranded = |flow: &Flow| {
             addresses.contains(&flow.responder.ip)
-                && route(cluster, flow.destination, |_| true).is_some_and(|(_, it)| {
+                && route(cluster, flow.destination).is_some_and(|(_, it)| {
                     it.port().failover && is_gone(it.port(), flow.responder, &self.out)
                 })
         };
         for family in families {
-            let unanswered = Filter::TranslatedTcp { is_answered: false };
+            let unanswered = Filter::translated(Protocol::Tcp, Some(false));
             let deleted = self.flows.delete_where(family, unanswered, is_stranded);
             self.events.push(FailoverEvent::Retried(family, deleted.map_err(Error::Flows)?));
         }
@@ -258,7 +258,7 @@ impl Failover {
         {
             // While a slice has the address, the pod may be there behind a partition that heals.
             let is_kept = *listed.entry((destination, address)).or_insert_with(|| {
-                route(cluster, destination, |_| true).is_some_and(|(_, it)| {
+                route(cluster, destination).is_some_and(|(_, it)| {
                     !it.port().failover
                         || cluster.endpoints(&it.service.name).iter().any(|it| it.ip == address)
                 })
@@ -284,19 +284,14 @@ impl Failover {
     }
 }
 
-/// The frontend that a TCP flow was addressed to. It has had DNAT or been reported, so unless
-/// `is_local` knows better, it is taken to be ours.
-fn route(
-    cluster: &dyn Lookup,
-    Backend { ip, port }: Backend,
-    is_local: impl Fn(IpAddr) -> bool,
-) -> Option<(Frontend, Route)> {
+/// The frontend that a TCP flow was addressed to. It has had DNAT or been reported, so for a node
+/// port its address is taken to be the node's.
+fn route(cluster: &dyn Lookup, to: Backend) -> Option<(Frontend, Route)> {
     let find = |frontend| Some((frontend, cluster.route(frontend)?));
-    let at = |port| Frontend { ip, protocol: Protocol::Tcp, port };
-    let node_port = Frontend::node_port(Family::of(ip), Protocol::Tcp, port);
-    find(at(port))
-        .or_else(|| find(at(0)).filter(|(_, range)| range.port().covers(port)))
-        .or_else(|| find(node_port).filter(|_| is_local(ip)))
+    let [own, node_port, range] = frontends_at(to, Protocol::Tcp);
+    find(own)
+        .or_else(|| find(range).filter(|(_, range)| range.port().covers(to.port)))
+        .or_else(|| find(node_port))
 }
 
 /// Whether the port's rules would no longer choose this backend. A flow that is older than its Service

@@ -3,7 +3,7 @@
 //! Every function blocks, and acts on the network namespace of the calling thread.
 
 mod bridges;
-mod chains;
+pub(crate) mod chains;
 
 use kubelane_model::Family;
 use kubelane_netlink::Error as NetlinkError;

@@ -15,9 +15,12 @@ mod static_chains;
 use std::{fmt, io, path::PathBuf};
 
 pub use affinity::plan_clients;
-pub use firewall::firewall_warnings;
+pub use firewall::{FirewallWarning, firewall_warnings};
 pub use ipvs::Ipvs;
-use kubelane_model::{Action, Family, Frontend, plan::Change};
+use kubelane_model::{
+    Action, Family, Frontend,
+    plan::{Change, KUBE_PROXYS_RULES},
+};
 use kubelane_netlink::Error as NetlinkError;
 pub use marker::mark_for_calico;
 pub use nft::keyword;
@@ -88,7 +91,7 @@ impl Removed {
 
     /// `loss` says what kube-proxy's iptables mode serves, and the new settings do not.
     pub fn changes(&self, loss: Option<&str>) -> Vec<Change> {
-        let about = |name| Change::new(Action::Delete, "kube-proxy's rules", name);
+        let about = |name| Change::new(Action::Delete, KUBE_PROXYS_RULES, name);
         let table = |family: &Family| about(format!("table {} kube-proxy", keyword(*family)));
         let mut changes: Vec<_> = self.tables.iter().map(table).collect();
         for (name, counts) in [("nft", self.iptables_nft), ("legacy", self.iptables_legacy)] {

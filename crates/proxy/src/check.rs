@@ -9,6 +9,7 @@ use kubelane_model::{Action, Name, ServiceState, diff::kind, plan::Change};
 use crate::{
     config::Config,
     platform::{Native, Platform},
+    preflight::Topic,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,9 +72,10 @@ pub enum ObstacleKind {
     SecondProxy,
 }
 
-/// A check that could not be made. Both are phrases, as in `not checked: WHAT: WHY`.
+/// A check that could not be made. It has two phrases, as in `not checked: WHAT: WHY`.
 #[derive(Debug)]
 pub struct Unchecked {
+    pub topic: Topic,
     pub what: String,
     pub why: String,
 }

@@ -29,7 +29,7 @@ use crate::{
     check::{Comparison, NodeCheck, Unchecked},
     config::{Config, Os},
     plane::{Cluster, DataPlane, PlaneError, Waker},
-    preflight::Check,
+    preflight::{Check, Topic},
     traffic::Counters,
 };
 
@@ -77,7 +77,8 @@ pub trait Platform: DataPlane + Sized {
     /// Looks for what else on the node breaks these Services' traffic.
     fn check_node(_config: &Config, _services: &[&ServiceState]) -> NodeCheck {
         let what = "the node's firewall and other programs' rules".into();
-        let unchecked = vec![Unchecked { what, why: "they are read only on Linux".into() }];
+        let why = "they are read only on Linux".into();
+        let unchecked = vec![Unchecked { topic: Topic::Firewall, what, why }];
         NodeCheck { obstacles: Vec::new(), unchecked }
     }
 

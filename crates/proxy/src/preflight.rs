@@ -1,16 +1,12 @@
 //! The pre-flight check: a dry run and a look at the node, boiled down to whether it can be moved.
 
-use std::{
-    collections::BTreeSet,
-    net::{Ipv4Addr, SocketAddr},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use kubelane_daemon::logs::chain;
 use kubelane_model::{
     at_most,
     diff::kind,
-    plan::{Change, DryRun, Remark},
+    plan::{Change, DryRun, KUBE_PROXYS_RULES, Remark},
 };
 use serde::Serialize;
 
@@ -21,7 +17,7 @@ use crate::{
     dry_run::dry_run_with,
     platform::{Native, Platform},
     run::block_on,
-    running,
+    running::{self, reachable},
 };
 
 /// The checks by topic, and in each the worst first. It blocks, and writes nothing.
@@ -47,6 +43,9 @@ pub struct Check {
     pub topic: Topic,
     pub status: Status,
     pub message: String,
+    /// The fix that the message gives, if another check may find the same.
+    #[serde(skip)]
+    pub command: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -66,7 +65,7 @@ pub enum Topic {
 
 impl Topic {
     pub(crate) fn is(self, status: Status, message: impl ToString) -> Check {
-        Check { topic: self, status, message: message.to_string() }
+        Check { topic: self, status, message: message.to_string(), command: None }
     }
 }
 
@@ -86,11 +85,9 @@ pub enum Status {
 
 /// Each harms traffic already, whichever proxy runs, so none is a failure of the move.
 fn add_obstacles(NodeCheck { obstacles, unchecked }: NodeCheck, checks: &mut Vec<Check>) {
-    let known = checks.clone();
     for Obstacle { kind, message, fix, command, services } in obstacles {
         // The dry run finds some of the same chains, and gives the same fix.
-        let is_said = |command: &String| known.iter().any(|it| it.message.contains(command));
-        if kind == ObstacleKind::Firewall && command.as_ref().is_some_and(is_said) {
+        if command.is_some() && checks.iter().any(|known| known.command == command) {
             continue;
         }
         let mut text = message;
@@ -102,9 +99,7 @@ fn add_obstacles(NodeCheck { obstacles, unchecked }: NodeCheck, checks: &mut Vec
         text.extend(command.map(|command| format!(" On the node: `{command}`")));
         checks.push(if kind == ObstacleKind::Firewall { Firewall } else { Node }.is(Warning, text));
     }
-    for Unchecked { what, why } in unchecked {
-        let topic =
-            if what.contains("firewall") || what.contains("chain") { Firewall } else { Node };
+    for Unchecked { topic, what, why } in unchecked {
         checks.push(topic.is(Unknown, format!("not checked: {what}: {why}")));
     }
     for (topic, message) in [
@@ -118,8 +113,9 @@ fn add_obstacles(NodeCheck { obstacles, unchecked }: NodeCheck, checks: &mut Vec
 }
 
 fn settings(config: &Config) -> Vec<Check> {
-    // Every start in iptables or ipvs mode says this, and nothing is lost by it.
-    let unhonoured = config.warnings.iter().filter(|it| !it.contains("using nftables, with the"));
+    // Nothing is lost by the change of mode.
+    let mode_note = config.mode_note();
+    let unhonoured = config.warnings.iter().filter(|it| Some(*it) != mode_note.as_ref());
     let mut checks = Vec::from_iter(unhonoured.map(|warning| Settings.is(Warning, warning)));
     if checks.is_empty() {
         checks.push(Settings.is(Passed, "they load, and all of them are honoured"));
@@ -166,7 +162,7 @@ fn judge(config: &Config, plan: &DryRun, mode: Option<&str>) -> Vec<Check> {
 
 fn differences(config: &Config, plan: &DryRun, mode: Option<&str>) -> Vec<Check> {
     // Kubelane answers for its mode on the same port, so only rules show that kube-proxy is here.
-    if !plan.changes.iter().any(|change| change.kind == "kube-proxy's rules") {
+    if !plan.changes.iter().any(|change| change.kind == KUBE_PROXYS_RULES) {
         return vec![
             Differences.is(Note, "found no rules of kube-proxy's, so nothing is compared"),
         ];
@@ -181,7 +177,8 @@ fn differences(config: &Config, plan: &DryRun, mode: Option<&str>) -> Vec<Check>
             (Warning, format!("{both}; see docs/configuration.md#modes"))
         }
         None => {
-            let silent = format!("kube-proxy does not answer at {}", metrics_address(config));
+            let address = reachable(config.metrics_address);
+            let silent = format!("kube-proxy does not answer at {address}");
             (Warning, format!("{silent}, so see for yourself that it is in {ours} mode"))
         }
     };
@@ -211,18 +208,10 @@ fn services_of<'a>(changes: impl Iterator<Item = &'a Change>) -> Vec<String> {
 }
 
 fn kube_proxys_mode(config: &Config) -> Option<String> {
-    let ask = running::fetch(metrics_address(config), "/proxyMode", TIMEOUT, MAX_MODE_BYTES);
+    let ask =
+        running::fetch(reachable(config.metrics_address), "/proxyMode", TIMEOUT, MAX_MODE_BYTES);
     let (status, text) = block_on(async { Ok(ask.await.ok()) }).ok()??;
     status.is_success().then(|| text.trim().into())
-}
-
-fn metrics_address(config: &Config) -> SocketAddr {
-    let address = config.metrics_address;
-    if address.ip().is_unspecified() {
-        (Ipv4Addr::LOCALHOST, address.port()).into()
-    } else {
-        address
-    }
 }
 
 const USUAL_HEALTH_PORT: u16 = 10256;
@@ -241,7 +230,7 @@ mod tests {
     fn troubles(flags: &str, mode: Option<&str>, change: Option<Change>) -> Vec<(Status, String)> {
         let (config, mut plan) = (config(flags), DryRun::default());
         plan.warn(config.warnings.clone());
-        plan.changes.push(Change::new(Action::Delete, "kube-proxy's rules", "iptables-nft"));
+        plan.changes.push(Change::new(Action::Delete, KUBE_PROXYS_RULES, "iptables-nft"));
         plan.changes.extend(change.map(|it| it.of(Some(&Name::new("shop", "web")))));
         let checks = [settings(&config), judge(&config, &plan, mode)].concat();
         checks
@@ -280,11 +269,29 @@ mod tests {
 
     #[test]
     fn what_could_not_be_checked_is_named_and_does_not_pass() {
-        let unchecked = vec![Unchecked { what: "firewalls".into(), why: "no right".into() }];
+        let unchecked =
+            vec![Unchecked { topic: Firewall, what: "firewalls".into(), why: "no right".into() }];
         let mut checks = Vec::new();
         add_obstacles(NodeCheck { unchecked, ..NodeCheck::default() }, &mut checks);
         checks.retain(|check| check.topic == Firewall);
         assert_eq!(checks, [Firewall.is(Unknown, "not checked: firewalls: no right")]);
+    }
+
+    #[test]
+    fn a_chain_whose_fix_is_given_already_is_not_named_again() {
+        let obstacle = |command: &str| Obstacle {
+            kind: ObstacleKind::Firewall,
+            message: "It drops.".into(),
+            fix: "Accept.".into(),
+            command: Some(command.into()),
+            services: BTreeSet::new(),
+        };
+        let mut checks =
+            vec![Check { command: Some("one".into()), ..Firewall.is(Warning, "said") }];
+        let obstacles = vec![obstacle("one"), obstacle("another")];
+        add_obstacles(NodeCheck { obstacles, ..NodeCheck::default() }, &mut checks);
+        checks.retain(|check| check.topic == Firewall);
+        assert_eq!(checks[1..], [Firewall.is(Warning, "It drops. Accept. On the node: `another`")]);
     }
 
     #[test]

@@ -42,6 +42,12 @@ pub async fn get(port: u16, path: &str, limit: Duration) -> Result<String, BoxEr
     if status.is_success() { Ok(text) } else { Err(format!("{path} says {text}").into()) }
 }
 
+/// Where to call a server that listens there. As in Go, `[::]` stands for both families.
+pub fn reachable(address: SocketAddr) -> SocketAddr {
+    let on_loopback = (Ipv4Addr::LOCALHOST, address.port()).into();
+    if address.ip().is_unspecified() { on_loopback } else { address }
+}
+
 /// It follows no redirect and uses no HTTP proxy.
 pub async fn fetch(
     address: SocketAddr,

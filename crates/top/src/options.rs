@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use kubelane_daemon::{
-    flags::{self, FlagError, Value},
+    flags::{self, Value},
     settings::{ConfigError, Values},
 };
 use kubelane_model::quote;
@@ -25,14 +25,9 @@ impl Options {
     /// None if the user asks for help.
     pub fn parse(arguments: &[String]) -> Result<Option<Self>, Error> {
         let mut words = Vec::new();
-        let given = flags::parse_with_words(&Vec::from_iter(FLAGS), arguments, |word| {
-            words.push(word.to_owned());
-            Ok(())
-        });
-        let given = given.map_err(ConfigError::from)?;
-        if let Some((flag, _)) = given.iter().find(|(_, value)| value.to_string().is_empty()) {
-            return Err(Error::Flag(FlagError::NoValue { flag: flag.name }.into()));
-        }
+        let given =
+            flags::parse_with_words(FLAGS, arguments, &mut words).map_err(ConfigError::from)?;
+        words.retain(|word| !word.is_empty());
         let values = Values::of_flags(&given, |_| Value::List(Vec::new()));
         if values.is_on("help") {
             return Ok(None);

@@ -11,7 +11,7 @@ use std::{
 };
 
 use kubelane_daemon::logs::chain;
-use kubelane_model::{Backend, Delta, Name, parse_ip, printable};
+use kubelane_model::{Backend, Delta, Name, printable};
 use kubelane_proxy::{config::Config, running::BoxError};
 use kubelane_source::{
     Client, ClientSettings, ConnectError, Object, Selection, read_objects_lazily, wire,
@@ -163,13 +163,11 @@ fn read(
 
 /// Pods on the host's network share an address, so the port counts too.
 fn note(slice: &wire::Slice, wanted: &HashSet<Backend>, found: &mut Names) {
-    for wire::Endpoint { addresses, target_ref, .. } in &slice.endpoints {
-        let Some(ip) = addresses.first().and_then(|text| parse_ip(text)) else { continue };
-        let is_pod = matches!(&target_ref.kind[..], b"Pod" | b"") && !target_ref.name.is_empty();
+    for endpoint in &slice.endpoints {
+        let Some(ip) = endpoint.ip() else { continue };
         let ports = slice.ports.iter().filter_map(|port| port.port.try_into().ok()).chain([0]);
         for backend in ports.map(|port| Backend { ip, port }).filter(|it| wanted.contains(it)) {
-            let name = || is_pod.then(|| String::from_utf8_lossy(&target_ref.name).into());
-            found.entry(backend).or_insert_with(name);
+            found.entry(backend).or_insert_with(|| endpoint.pod().map(Into::into));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     io::ErrorKind,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,7 +11,7 @@ use kubelane_daemon::{flags::closest, http::StatusCode};
 use kubelane_model::printable;
 use kubelane_nftables::list_flows;
 use kubelane_proxy::{
-    running::{self, METRICS_PORT},
+    running::{self, METRICS_PORT, reachable},
     traffic::{PATH, Page, Refusal},
 };
 use tokio::runtime::{Builder, Runtime};
@@ -121,15 +121,6 @@ impl Sampler {
             Ok(words) => Error::Unavailable(words),
             Err(_) => Error::NoCounters(address),
         })
-    }
-}
-
-/// Where to call a server that listens there.
-fn reachable(address: SocketAddr) -> SocketAddr {
-    match address.ip() {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, address.port()).into(),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, address.port()).into(),
-        _ => address,
     }
 }
 

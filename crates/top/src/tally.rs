@@ -32,7 +32,7 @@ impl Tally {
     pub fn begin(&mut self, ports: &[Port]) -> Vec<Frontend> {
         if self.ports != ports {
             let places = ports.iter().enumerate().flat_map(|(place, port)| {
-                let protocol = Protocol::ALL.into_iter().find(|it| it.as_str() == port.protocol);
+                let protocol = Protocol::from_name(&port.protocol);
                 let frontend = move |&(ip, port)| Some(Frontend { ip, protocol: protocol?, port });
                 port.frontends.iter().filter_map(frontend).map(move |frontend| (frontend, place))
             });

@@ -2,14 +2,14 @@
 
 use std::{borrow::Cow, net::IpAddr, rc::Rc};
 
-use kubelane_model::{Name, PortRange, Service, Slice};
+use kubelane_model::{Name, PortRange, Service, Slice, shell_quote};
 use kubelane_source::{Flaw, Resource, name_of, wire};
 
 use super::{
     kinds::{Event, Pod},
     slice::{EndpointFacts, SliceFacts},
 };
-use crate::{report::EndpointReport, target::external_addresses, wording::shell_quote};
+use crate::{report::EndpointReport, target::external_addresses};
 
 pub struct ServiceFacts {
     pub name: Name,

@@ -2,7 +2,7 @@
 
 use std::{mem, net::IpAddr};
 
-use kubelane_model::{Name, NodeHint, Slice, parse_ip};
+use kubelane_model::{Name, NodeHint, Slice};
 use kubelane_source::{EXCLUDING_LABELS, Flaw, Resource, name_of, wire};
 
 pub struct SliceFacts {
@@ -60,14 +60,14 @@ impl EndpointFacts {
     /// Takes the names of nodes out of `endpoint`. As the API defines it, an unset condition means
     /// ready and serving.
     fn take(endpoint: &mut wire::Endpoint) -> Self {
-        let wire::Endpoint { addresses, conditions, target_ref, node_name, hints } = endpoint;
-        let is_pod = matches!(&target_ref.kind[..], b"Pod" | b"") && !target_ref.name.is_empty();
+        let (address, pod) = (endpoint.ip(), endpoint.pod().map(Into::into));
+        let wire::Endpoint { conditions, node_name, hints, .. } = endpoint;
         Self {
-            address: addresses.first().and_then(|text| parse_ip(text)),
+            address,
             is_ready: conditions.ready != Some(false),
             is_serving: conditions.serving != Some(false),
             is_terminating: conditions.terminating == Some(true),
-            pod: is_pod.then(|| String::from_utf8_lossy(&target_ref.name).into()),
+            pod,
             node: node_name.take().map(Into::into),
             for_nodes: mem::take(&mut hints.for_nodes).into_iter().map(|h| h.name.into()).collect(),
             has_zone_hint: !hints.for_zones.is_empty(),

@@ -55,12 +55,13 @@ impl ClusterReader<'_> {
             Err(error) if !error.is_forbidden() => return Err(error),
             _ => {}
         }
-        let in_slice = |slice: &wire::Slice| {
-            let endpoint = slice.endpoints.iter().find(|it| it.target_ref.name == pod.name())?;
-            let ip = parse_ip(endpoint.addresses.first()?)?;
-            (slice.metadata.namespace == pod.namespace()).then(|| (ip, endpoint.node_name.clone()))
+        let is_within = |slice: &wire::Slice| slice.metadata.namespace == pod.namespace();
+        let in_slice = |slice: wire::Slice| {
+            let endpoint =
+                slice.endpoints.into_iter().find(|it| it.target_ref.name == pod.name())?;
+            Some((endpoint.ip()?, endpoint.node_name))
         };
-        match self.search_slices(selection, in_slice).await {
+        match self.slices(selection, is_within, in_slice).await {
             Err(error) if error.is_forbidden() => Ok(Vec::new()),
             places => places,
         }

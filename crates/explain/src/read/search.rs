@@ -8,7 +8,7 @@ use std::{
     rc::Rc,
 };
 
-use kubelane_model::{Name, Scheduler, parse_ip};
+use kubelane_model::{Name, Scheduler};
 use kubelane_source::{Selection, name_of, wire};
 
 use super::{
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     error::Error,
-    facts::{Event, Pod, ServiceFacts, served},
+    facts::{Event, Pod, ServiceFacts, SliceFacts, served},
     report::Check,
     target::{AddressArg, PathFilter, TargetArg, addresses, external_addresses, protocols_at},
     wording::some_of,
@@ -209,15 +209,15 @@ impl ClusterReader<'_> {
         ip: IpAddr,
         port: Option<u16>,
     ) -> Result<Vec<ServiceFacts>, Error> {
-        let has_it = |slice: &wire::Slice| {
-            let mut addresses = slice.endpoints.iter().filter_map(|it| it.addresses.first());
-            let has_port = |port: u16| slice.ports.iter().any(|it| it.port == i32::from(port));
-            let fits = port.is_none_or(has_port) && addresses.any(|it| parse_ip(it) == Some(ip));
-            fits.then(|| service_of(slice))?
+        let has_port = |slice: &wire::Slice| {
+            port.is_none_or(|port| slice.ports.iter().any(|it| it.port == i32::from(port)))
         };
-        let mut names = match self.search_slices(Selection::default(), has_it).await {
+        let has_it = |slice: wire::Slice| {
+            slice.endpoints.iter().any(|it| it.ip() == Some(ip)).then(|| service_of(&slice))?
+        };
+        let mut names = match self.slices(Selection::default(), has_port, has_it).await {
             Err(error) if error.is_forbidden() => {
-                self.search_slices(within(Some(&self.default_namespace)), has_it).await?
+                self.slices(within(Some(&self.default_namespace)), has_port, has_it).await?
             }
             names => names?,
         };
@@ -351,8 +351,8 @@ impl ClusterReader<'_> {
         };
         let selection = selection.labels(&format!("kubernetes.io/service-name{value}"));
         let users_of = |slice: &wire::Slice| users.get(&service_of(slice)?);
-        for (users, slice) in self.slices(selection, users_of).await? {
-            let slice = Rc::new(slice);
+        let pick = |slice| Some((users_of(&slice)?, Rc::new(SliceFacts::new(slice))));
+        for (users, slice) in self.slices(selection, |it| users_of(it).is_some(), pick).await? {
             users.iter().for_each(|index| services[*index].slices.push(slice.clone()));
         }
         Ok(())

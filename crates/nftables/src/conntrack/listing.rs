@@ -6,12 +6,12 @@ use std::{
 };
 
 use kubelane_model::{Family, Frontend, Protocol};
-use kubelane_netlink::{Attributes, Bus, Error as NetlinkError, Socket};
+use kubelane_netlink::{Attributes, Error as NetlinkError};
 
-use super::flow::{Filter, Flow, ID, read_flow};
+use super::flow::{Filter, Flow, ID, INFO_TCP, PROTOCOL_INFO, frontends_at, local_addresses};
 use crate::{
     Error,
-    wire::{HEADER, inside, read_number},
+    wire::{inside, read_number},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -29,23 +29,14 @@ pub struct ServiceFlow {
 pub fn list_flows(frontends: &[Frontend], mut each: impl FnMut(ServiceFlow)) -> Result<(), Error> {
     let known: HashSet<_> = frontends.iter().copied().collect();
     let mut list = || -> Result<(), NetlinkError> {
-        let local: HashSet<_> = if_addrs::get_if_addrs()?.iter().map(|it| it.ip()).collect();
-        let mut socket = Socket::open(Bus::Netfilter)?;
-        for (family, filter) in walks(frontends) {
-            let protocol = filter.protocol();
-            socket.dump(&filter.request(family), |message| {
-                let entry = message.attributes(HEADER);
-                let flow = read_flow(family, protocol, &entry).filter(|flow| filter.admits(flow));
-                let (Some(flow), Some(id)) = (flow, read_number(&entry, ID)) else { return };
-                let (ip, port) = (flow.destination.ip, flow.destination.port);
-                let candidates = [
-                    Some(Frontend { ip, protocol, port }),
-                    local.contains(&ip).then(|| Frontend::node_port(family, protocol, port)),
-                    Some(Frontend { ip, protocol, port: 0 }),
-                ];
-                if let Some(frontend) = candidates.into_iter().flatten().find(|f| known.contains(f))
-                {
-                    let is_open = protocol != Protocol::Tcp || is_established(&entry);
+        let local = local_addresses()?;
+        for (family, filter @ Filter { protocol, .. }) in walks(frontends) {
+            filter.walk(family, |flow, entry| {
+                let [own, node_port, range] = frontends_at(flow.destination, protocol);
+                let all = [Some(own), local.contains(&own.ip).then_some(node_port), Some(range)];
+                let frontend = all.into_iter().flatten().find(|it| known.contains(it));
+                if let Some((frontend, id)) = frontend.zip(read_number(entry, ID)) {
+                    let is_open = protocol != Protocol::Tcp || is_established(entry);
                     each(ServiceFlow { frontend, flow, id, is_open });
                 }
             })?;
@@ -79,21 +70,19 @@ fn walks(frontends: &[Frontend]) -> Vec<(Family, Filter)> {
             IpAddr::V4(v4) if !v4.is_unspecified() && all.iter().all(|it| it.ip == ip) => Some(v4),
             _ => None,
         };
-        (family, Filter::Translated { protocol, ip, port })
+        (family, Filter { ip, port, ..Filter::translated(protocol, None) })
     };
     groups.into_iter().map(walk).collect()
 }
 
 fn is_established(entry: &Attributes) -> bool {
-    let state = inside(&inside(entry, PROTOCOL_INFO), PROTOCOL_INFO_TCP).get(TCP_STATE);
+    let state = inside(&inside(entry, PROTOCOL_INFO), INFO_TCP).get(TCP_STATE);
     state.is_some_and(|state| matches!(state.value, [ESTABLISHED..=CLOSE_WAIT]))
 }
 
 const MAX_WALKS: usize = 4;
 
 // Numbers of linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_tcp.h.
-const PROTOCOL_INFO: u16 = 4;
-const PROTOCOL_INFO_TCP: u16 = 1;
 const TCP_STATE: u16 = 1;
 const ESTABLISHED: u8 = 3;
 const CLOSE_WAIT: u8 = 5;
@@ -109,10 +98,7 @@ mod tests {
         let filters = |frontends: &[(&str, u16)]| {
             let frontend =
                 |&(ip, port)| Frontend { ip: parse_ip(ip).unwrap(), protocol: Protocol::Tcp, port };
-            let describe = |(_, filter)| match filter {
-                Filter::Translated { ip, port, .. } => (ip.is_some(), port),
-                _ => panic!("a walk has another filter"),
-            };
+            let describe = |(_, Filter { ip, port, .. })| (ip.is_some(), port);
             Vec::from_iter(
                 walks(&Vec::from_iter(frontends.iter().map(frontend))).into_iter().map(describe),
             )

@@ -9,7 +9,10 @@ use kubelane_netlink::{
     flags::{CREATE, DUMP, EXCLUSIVE},
 };
 
-use super::flow::{DELETE, GET, ORIGINAL, REPLY, STATUS, ZONE, read_ends, write_ends};
+use super::flow::{
+    GET, INFO_TCP, Name, ORIGINAL, PROTOCOL_INFO, REPLY, STATUS, ZONE, copy, delete, name_of,
+    read_ends, request, write_ends,
+};
 use crate::wire::{Fields, HEADER, STATUS_DNAT, header, inside, read_number};
 
 /// Knows the flows to some destinations: from one walk of conntrack, and then from its events.
@@ -20,11 +23,11 @@ pub struct FlowIndex {
     names: Names,
 }
 
-/// The attributes that name each flow, by its destination. Some of the flows may have ended.
-type Names = HashMap<Frontend, HashSet<Box<[u8]>>>;
+/// By destination. Some of the flows may have ended.
+type Names = HashMap<Frontend, HashSet<Name>>;
 
 pub struct SavedFlow {
-    name: Box<[u8]>,
+    name: Name,
     creation: Writer,
     /// Another address answers than the one that it is sent to, and yet it has no DNAT.
     lacks_dnat: bool,
@@ -58,7 +61,7 @@ impl FlowIndex {
         for name in self.names.remove(&destination).unwrap_or_default() {
             let save =
                 |reply: Message| saved.extend(SavedFlow::new(family, &reply.attributes(HEADER)));
-            allow(Errno::NOENT, self.socket.query(&request(family, GET, &name), save))?;
+            allow(Errno::NOENT, self.socket.query(&request(family, GET, 0, &name), save))?;
         }
         Ok(saved)
     }
@@ -74,13 +77,12 @@ impl FlowIndex {
         if was_gone || !flow.lacks_dnat {
             return Ok(was_gone);
         }
-        allow(Errno::NOENT, self.socket.execute(&request(self.family, DELETE, &flow.name)))?;
+        delete(&mut self.socket, self.family, &flow.name)?;
         self.restore(flow)
     }
 
     fn walk(&mut self) -> Result<(), Error> {
-        let mut request = Writer::new();
-        request.message(GET, DUMP, &header(self.family), |_| {});
+        let request = request(self.family, GET, DUMP, &[]);
         self.socket.dump(&request, |entry| _ = note(self.family, &mut self.names, entry)).map(drop)
     }
 }
@@ -90,7 +92,7 @@ impl SavedFlow {
         let (protocol, [client, destination]) = read_ends(family, &inside(entry, ORIGINAL))?;
         let reply = inside(entry, REPLY);
         let (_, [responder, seen_client]) = read_ends(family, &reply)?;
-        let (name, status) = (name_of(entry)?, read_number(entry, STATUS)?);
+        let (name, status) = (name_of(entry, &[ZONE])?, read_number(entry, STATUS)?);
 
         let mut creation = Writer::new();
         creation.message(NEW, CREATE | EXCLUSIVE, &header(family), |flow| {
@@ -117,21 +119,7 @@ impl SavedFlow {
 fn note(family: Family, names: &mut Names, message: Message) -> Option<bool> {
     let entry = message.attributes(HEADER);
     let (protocol, [_, Backend { ip, port }]) = read_ends(family, &inside(&entry, ORIGINAL))?;
-    Some(names.get_mut(&Frontend { ip, protocol, port })?.insert(name_of(&entry)?))
-}
-
-/// It always has the tuple, without which a deletion would take every flow.
-fn name_of(entry: &Attributes) -> Option<Box<[u8]>> {
-    let (original, mut name) = (entry.get(ORIGINAL)?, Writer::new());
-    name.nested(ORIGINAL, |tuple| _ = tuple.raw(original.value));
-    copy(entry, &[ZONE], &mut name);
-    Some(name.as_bytes().into())
-}
-
-fn request(family: Family, kind: u16, name: &[u8]) -> Writer {
-    let mut request = Writer::new();
-    request.message(kind, 0, &header(family), |message| _ = message.raw(name));
-    request
+    Some(names.get_mut(&Frontend { ip, protocol, port })?.insert(name_of(&entry, &[ZONE])?))
 }
 
 fn write_nat(nat: &mut Writer, Backend { ip, port }: Backend) {
@@ -156,19 +144,12 @@ fn write_state(new: &mut Writer, old: Attributes) {
     }
 }
 
-fn copy(from: &Attributes, kinds: &[u16], to: &mut Writer) {
-    for attribute in from.clone().filter(|attribute| kinds.contains(&attribute.kind)) {
-        to.bytes(attribute.kind, attribute.value);
-    }
-}
-
 /// Some 50,000 events. Beyond that the table is walked again.
 const EVENT_BYTES: usize = 32 << 20;
 
 // Numbers of linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_tcp.h.
 const NEW: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
 const NEW_FLOWS: u32 = libc::NFNLGRP_CONNTRACK_NEW as u32;
-const PROTOCOL_INFO: u16 = 4;
 const SNAT: u16 = 6;
 const TIMEOUT: u16 = 7;
 const MARK: u16 = 8;
@@ -179,7 +160,6 @@ const NAT_V4: u16 = 1;
 const NAT_PORTS: u16 = 3;
 const NAT_V6: u16 = 4;
 const FIRST_PORT: u16 = 1;
-const INFO_TCP: u16 = 1;
 const TCP_FLAGS_ORIGINAL: u16 = 4;
 const TCP_FLAGS_REPLY: u16 = 5;
 /// Window scaling, selective acknowledgements, and who closed first. The other flags speak of

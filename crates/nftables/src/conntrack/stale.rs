@@ -8,9 +8,9 @@ use std::{
 };
 
 use ipnet::IpNet;
-use kubelane_model::{Backend, Family, Frontend, Protocol, UdpChange};
+use kubelane_model::{Backend, Frontend, Protocol, UdpChange};
 
-use super::flow::Flow;
+use super::flow::{Flow, frontends_at};
 use crate::Settings;
 
 #[derive(Debug, Default)]
@@ -86,9 +86,8 @@ impl StaleFlows {
         local: &HashSet<IpAddr>,
     ) -> Option<Frontend> {
         let Backend { ip, port } = flow.destination;
-        let address = Frontend { ip, protocol: Protocol::Udp, port };
-        let node_port = Frontend::node_port(Family::of(ip), Protocol::Udp, port);
-        let range = (!local.contains(&ip)).then_some(Frontend { port: 0, ..address });
+        let [address, node_port, range] = frontends_at(flow.destination, Protocol::Udp);
+        let range = (!local.contains(&ip)).then_some(range);
         let claims = [Some(address), self.takes_node_ports(ip, local).then_some(node_port), range];
         let claims = || claims.into_iter().flatten();
         let frontend = claims().find(|claim| swept.contains(claim))?;
@@ -123,6 +122,8 @@ impl StaleFlows {
 
 #[cfg(test)]
 mod tests {
+    use kubelane_model::Family;
+
     use super::*;
 
     const DNS: Frontend = Frontend { ip: host(10), protocol: Protocol::Udp, port: 53 };

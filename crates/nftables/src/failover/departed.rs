@@ -11,7 +11,7 @@ use kubelane_model::{Family, Lookup, PortState, Protocol, ServiceState, Update};
 use super::route;
 use crate::{
     Error, Proxier,
-    conntrack::{Filter, Flows},
+    conntrack::{Filter, local_addresses},
     element::RawKey,
     kernel::Kernel,
     step::Step,
@@ -100,20 +100,17 @@ fn open_connections(
     family: Family,
     cluster: &dyn Lookup,
 ) -> Result<(BTreeSet<IpAddr>, BTreeSet<IpAddr>), Error> {
-    let local = if_addrs::get_if_addrs().map_err(|error| Error::Flows(error.into()))?;
-    let is_local = |ip| local.iter().any(|interface| interface.ip() == ip);
+    let local = local_addresses().map_err(Error::Flows)?;
     let (mut departed, mut unowned) = (BTreeSet::new(), BTreeSet::new());
-    let walk = Flows::open().and_then(|mut flows| {
-        flows.delete_where(family, Filter::TranslatedTcp { is_answered: true }, |flow| {
-            match route(cluster, flow.destination, is_local) {
-                Some((_, it)) if !it.port().failover || it.port().has_backend(&flow.responder) => {}
-                Some(_) => _ = departed.insert(flow.responder.ip),
-                None => _ = unowned.insert(flow.responder.ip),
-            }
-            false
-        })
+    let walk = Filter::translated(Protocol::Tcp, Some(true)).walk(family, |flow, _| {
+        let is_local = local.contains(&flow.destination.ip);
+        match route(cluster, flow.destination).filter(|(at, _)| is_local || !at.is_node_port()) {
+            Some((_, it)) if !it.port().failover || it.port().has_backend(&flow.responder) => {}
+            Some(_) => _ = departed.insert(flow.responder.ip),
+            None => _ = unowned.insert(flow.responder.ip),
+        }
     });
-    walk.map(|_| (departed, unowned)).map_err(Error::Flows)
+    walk.map(|()| (departed, unowned)).map_err(Error::Flows)
 }
 
 /// Two sweeps fit in it, so a connection that merely lingers in TIME_WAIT causes no write.

@@ -33,6 +33,10 @@ impl Proxier {
         *self.ejections.lock() = Family::ALL.map(of);
     }
 
+    pub fn ejections(&self) -> BTreeSet<IpAddr> {
+        self.ejections.lock().iter().flatten().copied().collect()
+    }
+
     /// Whether [`Self::eject`] has something to write.
     pub fn needs_ejection(&self, family: Family) -> bool {
         self.with_table(family, |it| it.cache.ejected != self.ejections.lock()[family as usize])

@@ -6,13 +6,13 @@
 
 use std::{collections::HashMap, fmt, io, net::IpAddr, rc::Rc};
 
-use kubelane_model::{Family, Protocol};
+use kubelane_model::{Family, Protocol, shell_quote as quote};
 
 use crate::{
     layout::hook,
     takeover::{
         Error, cannot, keyword, legacy,
-        nft::ForeignTables,
+        nft::{Chain, ForeignTables},
         remove::OWN_TABLE,
         rule::{Rule, Verdict, is_service_chain},
     },
@@ -53,28 +53,27 @@ pub enum Fate<'a> {
 #[derive(Clone, PartialEq)]
 pub struct ChainName {
     /// The iptables program that edits it. None for a chain of `nft`.
-    program: Option<String>,
+    pub(crate) program: Option<String>,
     family: &'static str,
-    table: String,
+    pub(crate) table: String,
     chain: String,
 }
 
 impl ForeignChains {
     pub fn read(family: Family) -> Result<Self, Error> {
-        Self::read_where(family, matters)
+        Self::read_where(family, Scope::All)
     }
 
     /// The addresses that a DNAT rule names, ahead of our own.
     pub(crate) fn diverted_addresses(family: Family) -> Result<Vec<IpAddr>, Error> {
-        let all = Self::read_where(family, |hook, is_nat| is_nat && matters(hook, is_nat))?;
+        let all = Self::read_where(family, Scope::Dnat)?;
         Ok(all.translators(false).filter_map(|step| step.destination).collect())
     }
 
-    fn read_where(family: Family, is_wanted: ChainFilter) -> Result<Self, Error> {
-        let mut chains = Vec::new();
-        read_nftables(Some(family), is_wanted, &mut chains)?;
-        read_nftables(None, is_wanted, &mut chains)?;
-        read_legacy(family, is_wanted, &mut chains)?;
+    fn read_where(family: Family, scope: Scope) -> Result<Self, Error> {
+        let mut chains = read_nftables(Some(family), scope)?;
+        chains.extend(read_nftables(None, scope)?);
+        chains.extend(read_legacy(family, scope)?);
         Ok(Self(chains))
     }
 
@@ -148,12 +147,13 @@ impl fmt::Display for ChainName {
     }
 }
 
-struct BaseChain {
-    name: ChainName,
-    hook: u32,
+pub(crate) struct BaseChain {
+    pub name: ChainName,
+    pub hook: u32,
     priority: i32,
     is_nat: bool,
-    policy_drops: bool,
+    pub policy_drops: bool,
+    pub rules: Vec<Rc<Rule>>,
     /// The rules that decide something, with those of each chain in place of the jump to it.
     steps: Vec<Step>,
 }
@@ -188,22 +188,24 @@ impl BaseChain {
         }
     }
 
-    /// Fills `steps`. `rules_of` gives the rules of a chain of the same table.
+    /// Fills `steps`, if the scope goes so far. `rules_of` gives the rules of a chain of its table.
     fn walk(
-        &mut self,
-        rules: Vec<Rule>,
+        mut self,
+        scope: Scope,
         mut rules_of: impl FnMut(&str) -> Result<Vec<Rule>, Error>,
-    ) -> Result<(), Error> {
-        let shared = |rules: Vec<Rule>| Vec::from_iter(rules.into_iter().map(Rc::new));
+    ) -> Result<Self, Error> {
+        if scope == Scope::Defaults {
+            return Ok(self);
+        }
         let (chain, rule) = (Rc::new(self.name.clone()), Rc::default());
         let (destination, protocol, port) = (None, None, None);
         let (is_always_reached, may_have_returned) = (true, false);
         let entry =
             Step { chain, rule, destination, protocol, port, is_always_reached, may_have_returned };
-        let mut waiting = Vec::from_iter(shared(rules).iter().rev().map(|it| entry.then(it)));
+        let mut waiting = Vec::from_iter(self.rules.iter().rev().map(|it| entry.then(it)));
         let mut known = HashMap::new();
         for _ in 0..MAX_RULES {
-            let Some(step) = waiting.pop() else { return Ok(()) };
+            let Some(step) = waiting.pop() else { return Ok(self) };
             match &step.rule.verdict {
                 _ if step.rule.is_for_other_protocol => {}
                 Verdict::Jump(target) if is_service_chain(&self.name.table, target) => {}
@@ -265,92 +267,80 @@ impl Step {
     }
 }
 
-/// Reads one family's tables, or with None the tables for both.
-fn read_nftables(
-    family: Option<Family>,
-    is_wanted: ChainFilter,
-    chains: &mut Vec<BaseChain>,
-) -> Result<(), Error> {
-    let failed = cannot("read other programs' chains");
-    let mut tables =
-        family.map_or_else(ForeignTables::inet, ForeignTables::open).map_err(&failed)?;
-    let listed = tables.chains(|it| {
-        it.hook.is_some_and(|hook| is_wanted(hook, it.is_nat))
-            && ![TABLE_NAME, OWN_TABLE].contains(&&*it.table)
-    });
-    for found in listed.map_err(&failed)? {
-        let is_iptables = ["filter", "nat", "mangle"].contains(&&*found.table)
-            && ["PREROUTING", "INPUT", "FORWARD", "OUTPUT"].contains(&&*found.name);
-        let name = ChainName {
-            program: family.filter(|_| is_iptables).map(|family| program(family, "nft")),
-            family: family.map_or("inet", keyword),
-            table: found.table.clone(),
-            chain: found.name.clone(),
-        };
-        let mut chain = BaseChain {
-            name,
-            hook: found.hook.unwrap_or_default(),
-            priority: found.priority,
-            is_nat: found.is_nat,
-            policy_drops: found.policy_drops,
-            steps: Vec::new(),
-        };
-        let mut rules_of = |name: &str| tables.bare_rules(&found.table, name).map_err(&failed);
-        chain.walk(rules_of(&found.name)?, rules_of)?;
-        chains.push(chain);
-    }
-    Ok(())
+/// Which base chains are read.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope {
+    /// Those that do DNAT, or filter what got it.
+    All,
+    Dnat,
+    /// The filters of input and forwarding, without the chains that they jump to.
+    Defaults,
 }
 
-fn read_legacy(
-    family: Family,
-    is_wanted: ChainFilter,
-    chains: &mut Vec<BaseChain>,
-) -> Result<(), Error> {
-    for (name, priority) in [("nat", libc::NF_IP_PRI_NAT_DST), ("filter", libc::NF_IP_PRI_FILTER)] {
-        let Some(table) = legacy::read(family, name)? else { continue };
-        let (rules_of, is_nat) = (table.rules_by_chain(), name == "nat");
-        let hooks = (0..).zip(["PREROUTING", "INPUT", "FORWARD", "OUTPUT"]);
-        for (hook, chain) in hooks.filter(|(hook, _)| is_wanted(*hook, is_nat)) {
-            let name = ChainName {
-                program: Some(program(family, "legacy")),
-                family: keyword(family),
-                table: name.into(),
-                chain: chain.into(),
-            };
-            // The policy is the last of the rules.
-            let (policy_drops, steps) = (false, Vec::new());
-            let mut chain = BaseChain { name, hook, priority, is_nat, policy_drops, steps };
-            chain.walk(table.built_in_rules(hook as usize), |name| Ok(rules_of(name)))?;
-            chains.push(chain);
+impl Scope {
+    fn has(self, hook: u32, is_nat: bool) -> bool {
+        match (hook as i32, is_nat) {
+            (libc::NF_INET_PRE_ROUTING | libc::NF_INET_LOCAL_OUT, true) => self != Self::Defaults,
+            (libc::NF_INET_LOCAL_IN | libc::NF_INET_FORWARD, false) => self != Self::Dnat,
+            (libc::NF_INET_LOCAL_OUT, false) => self == Self::All,
+            _ => false,
         }
     }
-    Ok(())
 }
 
-/// Takes a base chain's hook, and whether it does NAT.
-type ChainFilter = fn(u32, bool) -> bool;
+/// Reads one family's tables, or with None the tables for both.
+pub(crate) fn read_nftables(family: Option<Family>, scope: Scope) -> Result<Vec<BaseChain>, Error> {
+    let failed = cannot("read other programs' chains");
+    let mut tables = ForeignTables::open(family).map_err(&failed)?;
+    let listed = tables.chains(|it| {
+        it.hook.is_some_and(|hook| scope.has(hook, it.is_nat))
+            && ![TABLE_NAME, OWN_TABLE].contains(&&*it.table)
+    });
+    let read = |Chain { table, name: chain, hook, priority, is_nat, policy_drops, .. }| {
+        let mut rules_of = |name: &str| tables.bare_rules(&table, name).map_err(&failed);
+        let (hook, rules) = (hook.unwrap_or_default(), shared(rules_of(&chain)?));
+        let is_iptables = legacy::TABLES.contains(&&*table) && BUILT_IN.contains(&&*chain);
+        let program = family.filter(|_| is_iptables).map(|family| program(family, "nft"));
+        let family = family.map_or("inet", keyword);
+        let name = ChainName { program, family, table: table.clone(), chain };
+        BaseChain { name, hook, priority, is_nat, policy_drops, rules, steps: Vec::new() }
+            .walk(scope, rules_of)
+    };
+    listed.map_err(&failed)?.into_iter().map(read).collect()
+}
 
-/// Whether a chain at this hook does DNAT, or filters what got it.
-fn matters(hook: u32, is_nat: bool) -> bool {
-    match hook as i32 {
-        libc::NF_INET_PRE_ROUTING => is_nat,
-        libc::NF_INET_LOCAL_IN | libc::NF_INET_FORWARD => !is_nat,
-        hook => hook == libc::NF_INET_LOCAL_OUT,
+pub(crate) fn read_legacy(family: Family, scope: Scope) -> Result<Vec<BaseChain>, Error> {
+    let mut chains = Vec::new();
+    for (name, priority) in [("nat", libc::NF_IP_PRI_NAT_DST), ("filter", libc::NF_IP_PRI_FILTER)] {
+        let is_nat = name == "nat";
+        let hooks = Vec::from_iter((0..).zip(BUILT_IN).filter(|it| scope.has(it.0, is_nat)));
+        if hooks.is_empty() {
+            continue;
+        }
+        let Some(table) = legacy::read(family, name)? else { continue };
+        let rules_of = table.rules_by_chain();
+        for (hook, chain) in hooks {
+            let (program, family) = (Some(program(family, "legacy")), keyword(family));
+            let name = ChainName { program, family, table: name.into(), chain: chain.into() };
+            // The policy is the last of the rules.
+            let (policy_drops, rules) = (false, shared(table.built_in_rules(hook as usize)));
+            let chain =
+                BaseChain { name, hook, priority, is_nat, policy_drops, rules, steps: Vec::new() };
+            chains.push(chain.walk(scope, |name| Ok(rules_of(name)))?);
+        }
     }
+    Ok(chains)
+}
+
+fn shared(rules: Vec<Rule>) -> Vec<Rc<Rule>> {
+    rules.into_iter().map(Rc::new).collect()
 }
 
 fn program(family: Family, back_end: &str) -> String {
     format!("{}tables-{back_end}", keyword(family))
 }
 
-/// Another program chose the name, and the command may be pasted into a shell.
-fn quote(name: &str) -> String {
-    match name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)) {
-        true => name.into(),
-        false => format!("'{}'", name.replace('\'', r"'\''")),
-    }
-}
-
+/// The chains of iptables, by the numbers of their hooks.
+const BUILT_IN: [&str; 4] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT"];
 /// Bounds the walk, since a chain is entered once for each path that leads to it.
 const MAX_RULES: usize = 20_000;

@@ -18,7 +18,7 @@ use kubelane_model::Family;
 
 use self::{edit::Edit, table::Table};
 use super::{
-    Error, Removed,
+    Error, Removed, keyword,
     rule::Verdict,
     static_chains::{Repair, wanted::Wanted},
 };
@@ -93,8 +93,7 @@ fn drops(table: &Table) -> bool {
 
 /// Asking the kernel for any other table would load its module and create it.
 fn loaded(family: Family) -> Result<Vec<&'static str>, Error> {
-    let prefix = if family == Family::V4 { "ip" } else { "ip6" };
-    let path = format!("/proc/thread-self/net/{prefix}_tables_names");
+    let path = format!("/proc/thread-self/net/{}_tables_names", keyword(family));
     match fs::read_to_string(&path) {
         Ok(names) => Ok(TABLES.into_iter().filter(|t| names.lines().any(|n| n == *t)).collect()),
         Err(source) if source.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
@@ -168,7 +167,7 @@ fn lock() -> Result<File, Error> {
     }
 }
 
-const TABLES: [&str; 3] = ["nat", "filter", "mangle"];
+pub const TABLES: [&str; 3] = ["nat", "filter", "mangle"];
 const ATTEMPTS: usize = 50;
 const PAUSE: Duration = Duration::from_millis(10);
 const LOCK_WAIT: Duration = Duration::from_secs(15);

@@ -6,7 +6,7 @@ use kubelane_model::{Backend, Family};
 use kubelane_netlink::{Attribute, Attributes, Errno, Error as NetlinkError, Writer, flags::DUMP};
 
 use super::{
-    Error,
+    Error, cannot,
     rule::{Rule, Verdict, until_nul},
 };
 use crate::wire::{
@@ -60,13 +60,10 @@ impl Batch {
 }
 
 impl ForeignTables {
-    pub fn open(family: Family) -> Result<Self, NetlinkError> {
-        Self::of(family_number(family).into())
-    }
-
-    /// The tables that see both families.
-    pub fn inet() -> Result<Self, NetlinkError> {
-        Self::of(libc::NFPROTO_INET)
+    /// With None, the tables that see both families.
+    pub fn open(family: impl Into<Option<Family>>) -> Result<Self, NetlinkError> {
+        let family = family.into().map_or(libc::NFPROTO_INET as u8, family_number);
+        Ok(Self { kernel: Kernel::open()?, family })
     }
 
     /// `action` says, for an error, what was tried.
@@ -76,8 +73,7 @@ impl ForeignTables {
         read: impl FnOnce(&mut Self) -> Result<T, NetlinkError>,
     ) -> Result<T, Error> {
         let outcome = Self::open(family).and_then(|mut ruleset| read(&mut ruleset));
-        outcome
-            .map_err(|source| Error::Netlink { action: format!("{action} for {family}"), source })
+        outcome.map_err(cannot(format!("{action} for {family}")))
     }
 
     /// Plans and commits one batch, and starts again if the ruleset changed in between.
@@ -87,8 +83,8 @@ impl ForeignTables {
         action: &str,
         plan: impl Fn(&mut Self) -> Result<Vec<S>, NetlinkError>,
     ) -> Result<Vec<S>, Error> {
-        let action = || format!("{action} for {family}");
-        let failed = |source| Error::Netlink { action: action(), source };
+        let action = format!("{action} for {family}");
+        let failed = &cannot(action.clone());
         let mut ruleset = Self::open(family).map_err(failed)?;
         for attempt in 0..ATTEMPTS {
             let generation = ruleset.kernel.generation().map_err(failed)?;
@@ -103,7 +99,7 @@ impl ForeignTables {
                 outcome => return outcome.map_err(failed),
             }
         }
-        Err(Error::Contended { action: action() })
+        Err(Error::Contended { action })
     }
 
     /// Applies all of `steps` or none. Given a generation, it fails if that has moved.
@@ -128,12 +124,8 @@ impl ForeignTables {
 
     /// Looks one chain up by name, at a cost that does not depend on the others.
     pub fn chain(&mut self, table: &str, name: &str) -> Result<Option<Chain>, NetlinkError> {
-        let request = wire::query(
-            self.family,
-            libc::NFT_MSG_GETCHAIN,
-            0,
-            &[(TABLE, table), (CHAIN_NAME, name)],
-        );
+        let names = [(TABLE, table), (CHAIN_NAME, name)];
+        let request = wire::query(self.family, libc::NFT_MSG_GETCHAIN, 0, &names);
         self.kernel.get(&request, decode_chain)
     }
 
@@ -148,12 +140,8 @@ impl ForeignTables {
 
     /// A chain's rules and their handles; none if it does not exist.
     pub fn rules(&mut self, table: &str, chain: &str) -> Result<Vec<(u64, Rule)>, NetlinkError> {
-        let request = wire::query(
-            self.family,
-            libc::NFT_MSG_GETRULE,
-            DUMP,
-            &[(TABLE, table), (RULE_CHAIN, chain)],
-        );
+        let names = [(TABLE, table), (RULE_CHAIN, chain)];
+        let request = wire::query(self.family, libc::NFT_MSG_GETRULE, DUMP, &names);
         let mut rules = Vec::new();
         let family = if self.family == family_number(Family::V6) { Family::V6 } else { Family::V4 };
         self.kernel.dump(&request, |reply| rules.extend(decode_rule(family, reply)))?;
@@ -192,10 +180,6 @@ impl ForeignTables {
             Some(decode_verdict(&inside(&element, wire::ELEMENT_DATA)))
         });
         Ok(found?.unwrap_or_default())
-    }
-
-    fn of(family: i32) -> Result<Self, NetlinkError> {
-        Ok(Self { kernel: Kernel::open()?, family: family as u8 })
     }
 }
 
@@ -250,16 +234,13 @@ fn decode_rule(family: Family, attributes: Attributes) -> Option<(u64, Rule)> {
                 }
                 if reads_mark && name == "bitwise" {
                     // A test keeps the mark's bits; setting them keeps the others, and flips these.
-                    let flipped = inside(&data, BITWISE_XOR).get(DATA_VALUE);
-                    let flipped = flipped.filter(|bits| bits.ne32() != Some(0));
-                    let bits = flipped.or(inside(&data, BITWISE_MASK).get(DATA_VALUE));
-                    rule.note_mark(bits.map_or(&[], |bits| bits.value));
-                }
-                if reads_port && is_equality {
-                    let value = inside(&data, CMP_DATA).get(DATA_VALUE);
-                    rule.port = value.and_then(|v| v.value.try_into().ok()).map(u16::from_be_bytes);
+                    let flipped = read_value(&data, BITWISE_XOR).filter(|bits| *bits != [0; 4]);
+                    rule.note_mark(flipped.or(read_value(&data, BITWISE_MASK)).unwrap_or_default());
                 }
                 let compared = read_value(&data, CMP_DATA).filter(|_| is_equality);
+                if let Some(port) = compared.filter(|_| reads_port) {
+                    rule.port = port.try_into().ok().map(u16::from_be_bytes);
+                }
                 if reads_destination {
                     rule.destination = compared.and_then(read_ip);
                 }

@@ -6,7 +6,7 @@ use kubelane_model::Family;
 use kubelane_netlink::{Errno, Error as NetlinkError};
 
 use super::{
-    Error, Removed, marker,
+    Error, Removed, cannot, marker,
     nft::{Batch, Chain, ForeignTables, RULE_HANDLE, Step},
     rule::{KUBE_POSTROUTING, Verdict, is_service_chain},
 };
@@ -21,11 +21,8 @@ pub fn unhook(family: Family, removed: &mut Removed) -> Result<(), Error> {
 
 /// Counts what [`unhook`] would remove.
 pub fn count_hooks(family: Family, removed: &mut Removed) -> Result<(), Error> {
-    count(
-        &ForeignTables::read(family, "read kube-proxy's rules", plan_unhooking)?,
-        family,
-        removed,
-    );
+    let steps = ForeignTables::read(family, "read kube-proxy's rules", plan_unhooking)?;
+    count(&steps, family, removed);
     Ok(())
 }
 
@@ -63,8 +60,8 @@ pub fn count_all(family: Family, removed: &mut Removed) -> Result<(), Error> {
 /// The kernel's count of each chain's uses tells which those are, so the rules, which can number
 /// millions, are never read. The steps go by name, so others may write in between.
 pub fn sweep(family: Family, removed: &mut Removed) -> Result<(), Error> {
-    let action = || format!("remove kube-proxy's iptables-nft chains for {family}");
-    let failed = |source| Error::Netlink { action: action(), source };
+    let action = format!("remove kube-proxy's iptables-nft chains for {family}");
+    let failed = &cannot(action.clone());
     let mut ruleset = ForeignTables::open(family).map_err(failed)?;
     let mut flushed = false;
     for _ in 0..ROUNDS {
@@ -86,7 +83,7 @@ pub fn sweep(family: Family, removed: &mut Removed) -> Result<(), Error> {
             }
         }
     }
-    Err(Error::Contended { action: action() })
+    Err(Error::Contended { action })
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]

@@ -11,7 +11,7 @@ use std::{collections::BTreeSet, fmt};
 use kubelane_model::{Action, Family, HealthCheckChanges, plan::Change};
 
 use self::wanted::Wanted;
-use super::{Error, legacy, nft::ForeignTables, rule::Rule};
+use super::{Error, cannot, legacy, nft::ForeignTables, rule::Rule};
 use crate::kernel::Kernel;
 
 /// What `KUBE-FORWARD`, `KUBE-NODEPORTS` and `KUBE-MARK-MASQ` are to hold.
@@ -69,8 +69,14 @@ impl StaticChains {
             let in_legacy = legacy::repair(family, &wanted, self.create && on_legacy, dry_run);
             // A back end that is stuck must not keep the other's firewall closed.
             for (back_end, outcome) in [(BackEnd::Nft, in_nft), (BackEnd::Legacy, in_legacy)] {
+                let describe = |Repair { chain, is_new, .. }| StaticChain {
+                    name: chain.name,
+                    family,
+                    back_end,
+                    is_new,
+                };
                 match outcome {
-                    Ok(repairs) => written.extend(describe(family, back_end, &repairs)),
+                    Ok(repairs) => written.extend(repairs.into_iter().map(describe)),
                     Err(error) => failure = failure.or(Some(error)),
                 }
             }
@@ -89,8 +95,8 @@ pub struct Revision {
 impl Revision {
     pub fn read(families: &[Family]) -> Result<Self, Error> {
         let generation = Kernel::open().and_then(|mut kernel| kernel.generation());
-        let failed = |source| Error::Netlink { action: "read the ruleset".into(), source };
-        Ok(Self { generation: generation.map_err(failed)?, legacy: legacy::table_sizes(families)? })
+        let generation = generation.map_err(cannot("read the ruleset"))?;
+        Ok(Self { generation, legacy: legacy::table_sizes(families)? })
     }
 }
 
@@ -151,17 +157,4 @@ impl<'a> Repair<'a> {
         let repair = Self { chain, is_new, needs_rules, needs_jump, needs_hook: false };
         (needs_rules || needs_jump).then_some(repair)
     }
-}
-
-fn describe(
-    family: Family,
-    back_end: BackEnd,
-    repairs: &[Repair],
-) -> impl Iterator<Item = StaticChain> {
-    repairs.iter().map(move |repair| StaticChain {
-        name: repair.chain.name,
-        family,
-        back_end,
-        is_new: repair.is_new,
-    })
 }

@@ -68,5 +68,6 @@ fn firewalls_that_drop_only_some_traffic_get_no_warning() {
 }
 
 fn warnings(node: &Node, static_chains: bool) -> Vec<String> {
-    node.enter(|| firewall_warnings(&Family::ALL, static_chains))
+    let all = node.enter(|| firewall_warnings(&Family::ALL, static_chains));
+    all.iter().map(ToString::to_string).collect()
 }

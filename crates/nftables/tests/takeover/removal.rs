@@ -123,7 +123,7 @@ fn a_bare_node_is_not_written_to_and_gains_no_legacy_table() {
     let node = Node::new();
     let generation = node.generation();
     assert!(node.take_over().is_empty());
-    assert_eq!(node.enter(|| firewall_warnings(&Family::ALL, true)), [""; 0]);
+    assert!(node.enter(|| firewall_warnings(&Family::ALL, true)).is_empty());
     assert_eq!(node.generation(), generation);
     assert_eq!(node.run("cat /proc/net/ip_tables_names /proc/net/ip6_tables_names"), "");
 }

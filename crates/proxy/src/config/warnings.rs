@@ -6,13 +6,18 @@ use kubelane_model::{
 
 use super::{Config, Mode, gates};
 
+impl Config {
+    /// The one of its warnings that every start in iptables or ipvs mode gives.
+    pub(crate) fn mode_note(&self) -> Option<String> {
+        let (place, mode) = (self.settings.place("mode"), self.settings.text("mode"));
+        matches!(self.mode, Mode::Iptables | Mode::Ipvs)
+            .then(|| format!("{place}: using nftables, with the defaults of {mode} mode"))
+    }
+}
+
 pub fn unhonoured(config: &Config) -> Vec<String> {
     let settings = &config.settings;
-    let mut warnings = Vec::new();
-    if matches!(config.mode, Mode::Iptables | Mode::Ipvs) {
-        let (place, mode) = (settings.place("mode"), settings.text("mode"));
-        warnings.push(format!("{place}: using nftables, with the defaults of {mode} mode"));
-    }
+    let mut warnings = Vec::from_iter(config.mode_note());
     let mut ignore = |path: &str, why: &str| {
         if !settings.is_default(path) {
             warnings.push(format!("{}: ignored; {why}", settings.place(path)));

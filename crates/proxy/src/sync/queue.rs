@@ -28,20 +28,19 @@ impl ChangeQueue {
     pub fn new(health: Arc<Health>, metrics: Arc<Metrics>) -> Self {
         let tracker = Tracker::new(SystemTime::now());
         health.set_waiting_for(awaited(&tracker));
-        let state = State {
-            tracker,
-            last_node: None,
-            has_changes: false,
-            is_woken: false,
-            pending: [0; 2],
-        };
+        let state = State { tracker, last_node: None, has_changes: false, is_woken: false };
         Self { state: Mutex::new(state), has_changes: Condvar::new(), health, metrics }
     }
 
     pub fn put(&self, event: Event) {
+        let metrics = &*self.metrics;
         let counted = match &event {
-            Event::Service(Delta::Apply(_) | Delta::Delete(_)) => Some(SERVICES),
-            Event::Slice(Delta::Apply(_) | Delta::Delete(_)) => Some(SLICES),
+            Event::Service(Delta::Apply(_) | Delta::Delete(_)) => {
+                Some((&metrics.service_changes, &metrics.service_changes_pending))
+            }
+            Event::Slice(Delta::Apply(_) | Delta::Delete(_)) => {
+                Some((&metrics.endpoint_changes, &metrics.endpoint_changes_pending))
+            }
             _ => None,
         };
         let about_node = matches!(event, Event::Node(_));
@@ -49,9 +48,11 @@ impl ChangeQueue {
         if !state.tracker.apply(event) {
             return;
         }
-        match counted {
-            Some(kind) => self.count(state, kind),
-            None => self.health.set_waiting_for(awaited(&state.tracker)),
+        if let Some((total, pending)) = counted {
+            total.inc();
+            pending.inc();
+        } else {
+            self.health.set_waiting_for(awaited(&state.tracker));
         }
         if about_node && state.tracker.unlisted().all(|kind| kind != "Nodes") {
             self.health.set_node(state.tracker.node());
@@ -88,7 +89,6 @@ impl ChangeQueue {
             return None;
         }
         self.health.write_started(Instant::now());
-        state.pending = [0; 2];
         self.metrics.service_changes_pending.set(0.0);
         self.metrics.endpoint_changes_pending.set(0.0);
         let network = NodeNetwork::new(config, state.last_node.as_ref());
@@ -104,17 +104,6 @@ impl ChangeQueue {
     /// Every Service as of the last input.
     pub fn services(&self) -> Vec<Arc<ServiceState>> {
         self.state.lock().tracker.services().cloned().collect()
-    }
-
-    fn count(&self, state: &mut State, kind: usize) {
-        let metrics = &*self.metrics;
-        let (total, pending) = match kind {
-            SERVICES => (&metrics.service_changes, &metrics.service_changes_pending),
-            _ => (&metrics.endpoint_changes, &metrics.endpoint_changes_pending),
-        };
-        state.pending[kind] += 1;
-        total.inc();
-        pending.set(state.pending[kind] as f64);
     }
 }
 
@@ -138,12 +127,8 @@ struct State {
     last_node: Option<Node>,
     has_changes: bool,
     is_woken: bool,
-    pending: [usize; 2],
 }
 
 fn awaited(tracker: &Tracker) -> impl Iterator<Item = String> {
     tracker.unlisted().map(|kind| format!("the list of {kind}"))
 }
-
-const SERVICES: usize = 0;
-const SLICES: usize = 1;

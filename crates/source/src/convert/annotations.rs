@@ -173,8 +173,7 @@ fn service_name(text: &str) -> Option<Box<str>> {
 /// The protocol is TCP unless it is given, as in a Service's spec.
 fn port_range(item: &str) -> Option<PortRange> {
     let (ports, name) = item.split_once('/').unwrap_or((item, "TCP"));
-    let is_named = |protocol: &Protocol| protocol.as_str().eq_ignore_ascii_case(name.trim());
-    let protocol = Protocol::ALL.into_iter().find(is_named)?;
+    let protocol = Protocol::from_name(name.trim())?;
     let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
     let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
     (1..=last).contains(&first).then_some(PortRange { protocol, ports: first..=last })

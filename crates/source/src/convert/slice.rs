@@ -1,8 +1,8 @@
 //! Converts EndpointSlices.
 
-use std::{collections::HashMap, net::IpAddr, time::SystemTime};
+use std::{borrow::Cow, collections::HashMap, net::IpAddr, time::SystemTime};
 
-use kubelane_model::{Delta, Endpoint, Event, Family, Name, NodeHint, Slice, SlicePort};
+use kubelane_model::{Delta, Endpoint, Event, Family, Name, NodeHint, Slice, SlicePort, parse_ip};
 
 use super::{
     Flaw, Resource, address, annotations::Annotations, is_excluded, or_skip, port, protocol,
@@ -63,6 +63,18 @@ impl Resource for wire::Slice {
 impl wire::Slice {
     pub fn service_name(&self) -> Option<&str> {
         self.metadata.label("kubernetes.io/service-name").filter(|name| !name.is_empty())
+    }
+}
+
+impl wire::Endpoint {
+    pub fn ip(&self) -> Option<IpAddr> {
+        parse_ip(self.addresses.first()?)
+    }
+
+    pub fn pod(&self) -> Option<Cow<'_, str>> {
+        let wire::Reference { kind, name } = &self.target_ref;
+        (matches!(&kind[..], b"Pod" | b"") && !name.is_empty())
+            .then(|| String::from_utf8_lossy(name))
     }
 }
 

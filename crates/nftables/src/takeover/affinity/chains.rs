@@ -18,7 +18,7 @@ use super::{Timeouts, recent};
 use crate::{
     affinity::clients::{Remembered, read_expiry},
     takeover::{
-        Error, legacy,
+        Error, cannot, legacy,
         marker::has_kube_proxys_table,
         nft::ForeignTables,
         remove::OWN_TABLE,
@@ -74,8 +74,7 @@ pub fn iptables_nft(
     timeouts: &Timeouts,
     found: &mut Vec<Remembered>,
 ) -> Result<(), Error> {
-    let action = || format!("read kube-proxy's iptables-nft rules for {family}");
-    let failed = |source| Error::Netlink { action: action(), source };
+    let failed = &cannot(format!("read kube-proxy's iptables-nft rules for {family}"));
     let mut tables = ForeignTables::open(family).map_err(failed)?;
     iptables(family, timeouts, found, |chain| tables.bare_rules("nat", chain).map_err(failed))
 }

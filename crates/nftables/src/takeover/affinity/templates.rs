@@ -55,7 +55,7 @@ fn parse(line: &str, now: Instant) -> Option<Remembered> {
     let mut words = line.split_ascii_whitespace();
     let mut next = || words.next();
     let (protocol, client, _) = (next()?, next()?, next().filter(|port| *port == "0000")?);
-    let protocol = Protocol::ALL.into_iter().find(|it| it.as_str() == protocol)?;
+    let protocol = Protocol::from_name(protocol)?;
     let frontend = Frontend { ip: ip(next()?)?, protocol, port: port(next()?)? };
     let backend = Backend { ip: ip(next()?)?, port: port(next()?)? };
     let expires = now.checked_add(Duration::from_secs(words.nth(1)?.parse().ok()?))?;

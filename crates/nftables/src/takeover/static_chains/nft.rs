@@ -37,9 +37,9 @@ pub fn plan_repairs<'a>(
 
 fn find(ruleset: &mut ForeignTables, wanted: &Wanted) -> Result<Option<Found>, NetlinkError> {
     let Some(chain) = ruleset.chain(wanted.table, wanted.name)? else { return Ok(None) };
-    let rules = ruleset.rules(wanted.table, wanted.name)?;
+    let rules = ruleset.bare_rules(wanted.table, wanted.name)?;
     let is_jumped_to = chain.uses as usize > rules.len();
-    Ok(Some(Found { rules: rules.into_iter().map(|(_, rule)| rule).collect(), is_jumped_to }))
+    Ok(Some(Found { rules, is_jumped_to }))
 }
 
 impl Step for Repair<'_> {

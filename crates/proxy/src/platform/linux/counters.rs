@@ -12,8 +12,7 @@ mod pages;
 pub mod tests;
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    net::IpAddr,
+    collections::{HashMap, HashSet},
     sync::{
         Arc, OnceLock,
         mpsc::{self, Receiver, Sender},
@@ -42,7 +41,6 @@ pub struct Counters {
     owners: Mutex<Owners>,
     /// Held for the whole of a reading.
     books: Mutex<Books>,
-    ejected: Mutex<BTreeSet<IpAddr>>,
     requests: OnceLock<Sender<Request>>,
 }
 
@@ -117,11 +115,6 @@ impl Counters {
         }
     }
 
-    pub fn set_ejected(&self, address: IpAddr, is_ejected: bool) {
-        let mut ejected = self.ejected.lock();
-        _ = if is_ejected { ejected.insert(address) } else { ejected.remove(&address) };
-    }
-
     /// All who wait share one reading, which begins after they asked.
     pub fn serve(&self, proxier: &Proxier, requests: &Receiver<Request>) -> ! {
         let (born, mut tidy_at, mut tidy_delay) = (Instant::now(), None::<Instant>, MIN_TIDY_DELAY);
@@ -155,7 +148,7 @@ impl Counters {
             services: self.read(proxier, books),
             ledger: &books.ledger,
             failures: books.failures,
-            ejected: self.ejected.lock().clone(),
+            ejected: proxier.ejections(),
             conntrack: Host::real().conntrack_fill(),
             uptime,
         };

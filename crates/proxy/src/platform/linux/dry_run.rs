@@ -67,7 +67,8 @@ pub fn diff(
     let loss = lost_node_ports(config, &tables, services);
     plan.changes.extend(takeover::plan_removal(families)?.changes(loss));
     shared.ipvs(families).plan(&owners, plan)?;
-    plan.warn(takeover::firewall_warnings(families, config.static_chains));
+    let warnings = takeover::firewall_warnings(families, config.static_chains);
+    plan.warn(warnings.iter().map(ToString::to_string));
     Ok(())
 }
 

@@ -61,18 +61,7 @@ impl Shared {
             drop(is_stopping);
             let events = failover.take_events();
             let has_news = !events.is_empty();
-            for event in events {
-                match event {
-                    FailoverEvent::Ejected(backend, _) => {
-                        self.counters.set_ejected(backend.ip, true)
-                    }
-                    FailoverEvent::Returned(address, _) => {
-                        self.counters.set_ejected(address, false)
-                    }
-                    _ => {}
-                }
-                self.report(announce(event));
-            }
+            events.into_iter().for_each(|event| self.report(announce(event)));
             if has_news || self.needs_ejection() {
                 self.wake();
             }

@@ -12,6 +12,7 @@ use super::host::Host;
 use crate::{
     check::{NodeCheck, Obstacle, ObstacleKind as Kind, Unchecked, list},
     config::Config,
+    preflight::Topic,
     traffic::ConntrackFill,
 };
 
@@ -30,9 +31,9 @@ pub fn check_node(config: &Config, services: &[&ServiceState]) -> NodeCheck {
         for bridge in bridges.iter().flatten() {
             node.check_bridge(bridge, config, &mut check);
         }
-        if let Some(chains) = check.read("firewalls and others' DNAT", ForeignChains::read(family))
-        {
-            node.check_chains(&chains, &mut check);
+        match ForeignChains::read(family) {
+            Ok(chains) => node.check_chains(&chains, &mut check),
+            Err(error) => check.skip(Topic::Firewall, "firewalls and others' DNAT", &chain(&error)),
         }
         if check.read("a second proxy", survey::has_two_proxies(family)) == Some(true) {
             services.iter().for_each(|service| check.add(two_proxies(), service));
@@ -145,12 +146,12 @@ impl Node<'_> {
 
 impl NodeCheck {
     fn read<T>(&mut self, what: &str, outcome: Result<T, impl Error + 'static>) -> Option<T> {
-        outcome.map_err(|error| self.skip(what.into(), chain(&error))).ok()
+        outcome.map_err(|error| self.skip(Topic::Node, what, &chain(&error))).ok()
     }
 
-    fn skip(&mut self, what: String, why: String) {
+    fn skip(&mut self, topic: Topic, what: &str, why: &str) {
         if self.unchecked.iter().all(|known| known.what != what) {
-            self.unchecked.push(Unchecked { what, why });
+            self.unchecked.push(Unchecked { topic, what: what.into(), why: why.into() });
         }
     }
 
@@ -195,8 +196,8 @@ fn note_fate(
                 Fate::MayReturn(_) => "it ends in a drop, and its other rules may return first",
                 _ => "it drops by default, and accepts by mark or by a range of ports",
             };
-            return check
-                .skip(format!("whether {chain} admits {traffic} from every client"), why.into());
+            let what = format!("whether {chain} admits {traffic} from every client");
+            return check.skip(Topic::Firewall, &what, why);
         }
     };
     check.add(obstacle(Kind::Firewall, message, fix, command), service);

@@ -24,9 +24,11 @@ pub fn checks(config: &Config, plan: &mut DryRun) -> Vec<Check> {
                 let all = settings(config, family, &network, &[], config.drop_invalid);
                 checks.extend(modules(all, |settings| proxier.rehearse(settings)));
             }
-            let warnings = takeover::firewall_warnings(proxier.families(), config.static_chains);
-            checks.extend(warnings.iter().map(|warning| Topic::Firewall.is(Warning, warning)));
-            judged.extend(warnings);
+            for warning in takeover::firewall_warnings(proxier.families(), config.static_chains) {
+                judged.push(warning.to_string());
+                let check = Topic::Firewall.is(Warning, &warning);
+                checks.push(Check { command: warning.command, ..check });
+            }
         }
         Err(error) => checks.push(Topic::Modules.is(Failed, chain(&error))),
     }

@@ -1,6 +1,9 @@
 //! The accounting, against a made-up kernel.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use kubelane_model::{Delta, Event, Frontend, Protocol, Service, Tracker, samples::*};
 use kubelane_nftables::Outcome::{self, *};
