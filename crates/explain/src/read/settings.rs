@@ -13,7 +13,7 @@ use super::ClusterReader;
 use crate::{
     error::Error,
     facts::{ConfigMap, DaemonSet, ProxySettings, text},
-    wording::count,
+    wording::{count, some_of},
 };
 
 impl ClusterReader<'_> {
@@ -42,7 +42,10 @@ impl ClusterReader<'_> {
     async fn settings_of(&self, set: &DaemonSet) -> Result<ProxySettings, String> {
         let (mut flags, name) = (set.flags(), name_of(&set.metadata));
         // The kubelet fills these in, for each node.
-        flags.retain(|flag| !(flag.starts_with('-') && flag.contains("$(")));
+        let mut unknown =
+            Vec::from_iter(flags.extract_if(.., |it| it.starts_with('-') && it.contains("$(")));
+        // Nearly every DaemonSet has this one, and the node is chosen without it.
+        unknown.retain(|flag| !flag.starts_with("--hostname-override="));
         let mut paths = flags.iter().zip(flags.iter().skip(1).map(Some).chain([None]));
         let path = paths.find_map(|(flag, next)| match flag.strip_prefix("--config")? {
             "" => next.map(String::as_str),
@@ -59,6 +62,12 @@ impl ClusterReader<'_> {
         };
         match config::parse_with(&flags, Os::Linux, read) {
             Ok(Command::Run(config)) => {
+                if !unknown.is_empty() {
+                    let flags = some_of(unknown);
+                    self.assume(format!(
+                        "The proxy acts as without {flags}, which each node fills in."
+                    ));
+                }
                 Ok(ProxySettings { config, found_in: Some(format!("DaemonSet {name}")) })
             }
             Ok(_) => Err(format!("DaemonSet {name} runs no proxy")),

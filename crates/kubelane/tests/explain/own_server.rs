@@ -39,7 +39,10 @@ fn the_settings_are_the_running_daemon_sets_and_kubectls_dumps_are_read() {
     );
 
     let stock = |nodes| {
-        let container = json!({"command": ["kube-proxy", "--cluster-cidr", "10.3.0.0/16"]});
+        let container = json!({
+            "command": ["kube-proxy", "--cluster-cidr", "10.3.0.0/16"],
+            "args": ["--masquerade-all=$(ALL)", "--hostname-override=$(NODE_NAME)"],
+        });
         daemon_set("kube-proxy", json!({"k8s-app": "kube-proxy"}), container, nodes)
     };
     let ours = |nodes| {
@@ -56,6 +59,8 @@ fn the_settings_are_the_running_daemon_sets_and_kubectls_dumps_are_read() {
     let on_windows = daemon_set("kube-proxy-windows", json!({"k8s-app": "kube-proxy"}), script, 9);
     [stock(2), ours(0), on_windows].iter().for_each(|set| api.apply(set));
     assert_eq!(settings(), "From DaemonSet kube-system/kube-proxy: pods are 10.3.0.0/16.");
+    let assumed = "The proxy acts as without --masquerade-all=$(ALL), which each node fills in.";
+    assert_eq!(ask("").json()["assumptions"], json!([assumed]));
     [stock(1), ours(1)].iter().for_each(|set| api.apply(set));
     let from_ours =
         "From DaemonSet kube-system/lane-proxy: pods are 10.2.0.0/16, and masqueradeAll is on.";
