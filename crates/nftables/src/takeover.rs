@@ -22,7 +22,7 @@ use kubelane_model::{
     plan::{Change, KUBE_PROXYS_RULES},
 };
 use kubelane_netlink::Error as NetlinkError;
-pub use marker::mark_for_calico;
+pub use marker::{mark_for_calico, plan_marker, remove_marker};
 pub use nft::keyword;
 pub use static_chains::{BackEnd, Revision, StaticChain, StaticChains};
 

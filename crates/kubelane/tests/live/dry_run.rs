@@ -122,6 +122,20 @@ fn after_kube_proxy_on_legacy_iptables() {
 }
 
 #[test]
+fn beside_calico_it_lists_the_table_that_a_start_writes_and_cleanup_removes() {
+    let s = Stage::new();
+    let has_marker = || s.node1.run("nft list tables").contains("ip kube-proxy");
+    s.node1.run("nft add table ip calico");
+    let launch = s.kubelane().flag("--proxy-mode=nftables");
+    let listed = Plan::of(&s, &launch).lines(|_| true);
+    assert!(listed.contains("- create table ip kube-proxy") && !has_marker(), "{listed:#?}");
+    let proxy = serving(launch.clone());
+    eventually("the table is there", true, has_marker);
+    proxy.kill();
+    assert!(launch.flag("--cleanup").start().wait().success() && !has_marker());
+}
+
+#[test]
 fn it_tells_what_a_start_would_warn_of_and_refuse() {
     let s = Stage::new();
     let claimed = json!([s.web.cluster_ip(V4).ip()]);

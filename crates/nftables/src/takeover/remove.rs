@@ -87,7 +87,7 @@ pub fn sweep(family: Family, removed: &mut Removed) -> Result<(), Error> {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Removal<'a> {
+pub(super) enum Removal<'a> {
     OwnTable { leaves_marker: bool },
     Jump { table: &'a str, chain: &'a str, handle: u64 },
     Rules { table: &'a str, chain: &'a str },

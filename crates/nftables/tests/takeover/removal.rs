@@ -10,7 +10,9 @@ use std::{
 
 use kubelane_model::Family;
 use kubelane_netlink::{Bus, Socket, Writer, flags::CREATE};
-use kubelane_nftables::takeover::{Counts, firewall_warnings, mark_for_calico, remove_kube_proxy};
+use kubelane_nftables::takeover::{
+    Counts, firewall_warnings, mark_for_calico, plan_marker, remove_kube_proxy, remove_marker,
+};
 
 use crate::node::{
     CLIENT, LASTING_RULES, Node, POD, PROGRAMS, connect, pod, service, service_rules,
@@ -105,6 +107,44 @@ fn beside_calico_kube_proxys_table_keeps_one_empty_chain_which_is_not_taken_for_
     node.run("iptables-nft -N cali-INPUT");
     assert!(mark());
     assert_eq!(table(), marker);
+}
+
+#[test]
+fn the_marker_for_calico_is_planned_just_where_it_would_be_written() {
+    let kube_proxy = "nft 'add table ip kube-proxy; add chain ip kube-proxy nat-prerouting'";
+    for calico in ["true", "nft add table ip calico", "iptables-nft -N cali-INPUT"] {
+        for (before, also_marks) in
+            [("true", false), ("true", true), (kube_proxy, false), (kube_proxy, true)]
+        {
+            let node = Node::new();
+            let is_planned =
+                || node.enter(|| plan_marker(Family::V4, also_marks)).unwrap().is_some();
+            node.run(&format!("{calico}; {before}"));
+            let was_planned = is_planned();
+            node.take_over();
+            if also_marks {
+                node.enter(|| mark_for_calico(Family::V4)).unwrap();
+            }
+            let is_there = node.run("nft list tables").contains("kube-proxy");
+            assert_eq!(
+                (was_planned, is_planned()),
+                (is_there, false),
+                "{calico}; {before}; {also_marks}"
+            );
+        }
+    }
+}
+
+#[test]
+fn removing_the_marker_leaves_what_kube_proxy_has_written_since() {
+    let node = Node::new();
+    let remove = || node.enter(|| remove_marker(Family::V4)).unwrap();
+    node.run("nft add table ip calico");
+    node.enter(|| mark_for_calico(Family::V4)).unwrap();
+    node.run("nft add chain ip kube-proxy nat-prerouting");
+    assert!(remove() && !remove());
+    let table = node.run("nft list table ip kube-proxy").replace(['\n', '\t'], "");
+    assert_eq!(table, "table ip kube-proxy {chain nat-prerouting {}}");
 }
 
 #[test]

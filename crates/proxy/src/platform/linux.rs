@@ -84,6 +84,11 @@ impl Platform for Nftables {
     fn cleanup(_config: &Config) -> Result<(), PlaneError> {
         let proxier = Proxier::open()?;
         takeover::Ipvs::clean_up(proxier.families())?;
+        for &family in proxier.families() {
+            if takeover::remove_marker(family)? {
+                info!(%family, "removed what was kept of the table kube-proxy for Calico");
+            }
+        }
         let removed = proxier.remove()?;
         for family in &removed {
             info!(%family, "removed the table kubelane");

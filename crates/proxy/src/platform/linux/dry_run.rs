@@ -66,6 +66,9 @@ pub fn diff(
     }
     let loss = lost_node_ports(config, &tables, services);
     plan.changes.extend(takeover::plan_removal(families)?.changes(loss));
+    for &family in families {
+        plan.changes.extend(takeover::plan_marker(family, !config.static_chains)?);
+    }
     shared.ipvs(families).plan(&owners, plan)?;
     let warnings = takeover::firewall_warnings(families, config.static_chains);
     plan.warn(warnings.iter().map(ToString::to_string));
