@@ -4,7 +4,7 @@
 //! itself, between two writes, when the cache and the kernel must agree.
 
 use kubelane_model::{Family, Frontend};
-use kubelane_netlink::Error as NetlinkError;
+use kubelane_netlink::{Attributes, Error as NetlinkError};
 
 use crate::{
     Error, Proxier,
@@ -126,12 +126,12 @@ impl Audit<'_> {
         }
         drop(state);
 
-        let mut suspects = Vec::new();
+        let (proxier, mut suspects) = (self.proxier, Vec::new());
         let is_wanted = |element: Element| {
-            self.proxier.with_table(family, |it| it.cache.contents.find(&element)) == Some(element)
+            proxier.with_table(family, |it| it.cache.contents.find(&element)) == Some(element)
         };
         for set in Set::written(family) {
-            self.reader.elements(family, set.name(), |attributes| {
+            self.list(set, |attributes| {
                 if !Element::read(family, set, &attributes).is_some_and(is_wanted) {
                     suspects.push(Suspect::Listed(RawKey::read(set, &attributes)));
                 }
@@ -140,8 +140,76 @@ impl Audit<'_> {
         Ok(suspects)
     }
 
+    /// Gives every element that stays in the set meanwhile, some of them more than once.
+    ///
+    /// The kernel sends a listing in parts, and begins each by skipping as many elements as it has
+    /// sent (`nf_tables_dump_set`). So when we remove one that it has sent, it passes over another.
+    /// A listing that one of our writes ran into is therefore made again. On a busy node each is, so
+    /// there is a bound; an element would have to be the one passed over every time.
+    fn list(&mut self, set: Set, mut each: impl FnMut(Attributes)) -> Result<(), NetlinkError> {
+        let commits = || self.proxier.lock().kernel.commits;
+        for _ in 0..MAX_LISTINGS {
+            let before = commits();
+            self.reader.elements(self.family, set.name(), &mut each)?;
+            if commits() == before {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Holds writes back for as long as `read` takes. A table that awaits a sync reads as empty.
     fn cache<T: Default>(&self, read: impl FnOnce(&Contents) -> T) -> T {
         self.proxier.with_table(self.family, |table| read(&table.cache.contents))
+    }
+}
+
+const MAX_LISTINGS: usize = 3;
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use kubelane_model::{
+        Protocol, Update,
+        samples::{ready, service, slice, tracker},
+    };
+    use kubelane_sandbox::Namespace;
+
+    use super::*;
+    use crate::Settings;
+
+    #[test]
+    fn a_listing_misses_no_element_while_a_change_removes_others() {
+        let objects = (1..=40).flat_map(|n| {
+            let web = service(&format!("web-{n}"), &format!("10.96.0.{n}"), Protocol::Tcp);
+            let backends = slice(&web, (1..=100).map(|pod| ready(&format!("10.244.{n}.{pod}"))));
+            [web.into(), backends.into()]
+        });
+        let updates = tracker(objects).take_changes(&[]).updates;
+        let services: Vec<_> = updates.into_iter().filter_map(|update| update.new).collect();
+        let test = || {
+            let (proxier, settings) = (Proxier::open().unwrap(), Settings::new(Family::V4));
+            proxier.sync(&settings, &services).unwrap();
+            let deletion = |old: &_| Update { old: Some(Clone::clone(old)), new: None };
+            let mut deletions = Some(Vec::from_iter(services[..20].iter().map(deletion)));
+            let mut listed = HashSet::new();
+            let mut audit =
+                Audit { proxier: &proxier, reader: &mut proxier.reader(), family: Family::V4 };
+            let note = |element: Attributes| {
+                listed.insert(RawKey::read(Set::Backends, &element));
+                if let Some(deletions) = deletions.take() {
+                    proxier.update(&settings, &deletions).unwrap();
+                }
+            };
+            audit.list(Set::Backends, note).unwrap();
+
+            let mut staying = Vec::new();
+            let note = |element: Attributes| staying.push(RawKey::read(Set::Backends, &element));
+            audit.list(Set::Backends, note).unwrap();
+            assert_eq!(HashSet::<&RawKey>::from_iter(&staying).len(), 2000);
+            assert_eq!(staying.iter().filter(|key| !listed.contains(key)).count(), 0);
+        };
+        Namespace::new().unwrap().enter(test).unwrap();
     }
 }
