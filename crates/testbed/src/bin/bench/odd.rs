@@ -40,30 +40,37 @@ pub struct Plan {
 pub fn measure(seed: u64, plan: &Plan, contenders: &[Contender]) -> Result<Seed> {
     let profile = Profile::of(seed);
     let profile = if contenders.len() == 1 { profile.with_steering() } else { profile };
-    let size = |scale| -> Result<Size> {
-        let script = Script::new(&profile, plan.elements, scale);
-        let services = script.resident.len();
-        let elements = script.resident.iter().map(Service::elements).sum();
-        eprintln!("seed {seed}: {services} Services, {elements} elements");
-        let repeat = |contender, count| {
-            let mut rounds = Vec::new();
-            for _ in 0..count {
-                let round = trial(contender, plan.timing, &profile, &script)?;
-                eprintln!("  {}: {}", round.name, round.times());
-                round.failure.iter().for_each(|failure| eprintln!("{failure}"));
-                if !round.is_whole() {
-                    return Ok(round);
-                }
-                rounds.push(round);
-            }
-            anyhow::Ok(Trial::median(&rounds))
-        };
-        let ours = repeat(&contenders[0], plan.rounds)?;
-        let peers = contenders[1..].iter().filter(|_| scale == 1 || plan.peers_at_both_sizes);
-        let peers = peers.map(|peer| repeat(peer, 1)).collect::<Result<_>>()?;
-        Ok(Size { services, elements, ours, peers })
+    let scripts = [1, 10].map(|scale| Script::new(&profile, plan.elements, scale));
+    let run = |contender, script: &Script| {
+        let round = trial(contender, plan.timing, &profile, script)?;
+        eprintln!(
+            "seed {seed}, {} Services, {}: {}",
+            script.resident.len(),
+            round.name,
+            round.times()
+        );
+        round.failure.iter().for_each(|failure| eprintln!("{failure}"));
+        anyhow::Ok(round)
     };
-    let sizes = [size(1)?, size(10)?];
+    // The sizes take turns, so that the machine's drift does not pass for growth.
+    let mut rounds = [Vec::new(), Vec::new()];
+    for _ in 0..plan.rounds {
+        for (script, rounds) in scripts.iter().zip(&mut rounds) {
+            if rounds.iter().all(Trial::is_whole) {
+                rounds.push(run(&contenders[0], script)?);
+            }
+        }
+    }
+    let size = |script: &Script, mut rounds: Vec<Trial>, has_peers: bool| {
+        let ours = rounds.pop_if(|it| !it.is_whole()).unwrap_or_else(|| Trial::median(&rounds));
+        let peers = contenders[1..].iter().filter(|_| has_peers).map(|peer| run(peer, script));
+        let elements = script.resident.iter().map(Service::elements).sum();
+        let (services, peers) = (script.resident.len(), peers.collect::<Result<_>>()?);
+        anyhow::Ok(Size { services, elements, ours, peers })
+    };
+    let [small, large] = rounds;
+    let sizes =
+        [size(&scripts[0], small, true)?, size(&scripts[1], large, plan.peers_at_both_sizes)?];
     Ok(Seed { seed, profile, sizes })
 }
 
