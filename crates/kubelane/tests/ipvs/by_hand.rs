@@ -192,7 +192,7 @@ fn ten_times_the_services_and_flows_cost_at_most_twelve_times_as_much() {
     println!("100 Services: {small:?}\n1,000 Services: {large:?}");
     assert!(large.busy <= small.busy * 12);
     assert!(large.median_hold <= small.median_hold + TICK);
-    // The longest is one that took a second round, or shared the guest's only CPU with another thread.
+    // Unless ON_KERNEL_SLEEP is off, the guest is now and then woken late, and a hold takes two rounds.
     assert!(large.longest_hold <= small.median_hold * 5);
 }
 
@@ -231,6 +231,8 @@ fn cost(count: u16) -> Cost {
     node.run("nft flush chain inet marks check");
 
     let (started, idle_before, proxy) = (Instant::now(), idle(), ours.start());
+    // Asking sooner would take the guest's only CPU in the middle of some holds.
+    thread::sleep(Duration::from_secs(1) + TICK * 4 * count.into());
     wait_within(PATIENCE * 10, "the takeover", || {
         node.get(([127, 0, 0, 1], 10256), "/readyz").filter(|reply| reply.status == 200)
     });
