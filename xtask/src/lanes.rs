@@ -87,8 +87,8 @@ impl<'a> Lanes<'a> {
         let has_no_filter = self.within.as_ref().is_some_and(Vec::is_empty);
         lanes.extend((self.old_nft && has_no_filter).then_some(Lane::OldNft));
 
-        // A guest keeps one core busy.
-        steps.side_by_side(host::cores(), lanes, |steps, lane| {
+        // A guest keeps one core busy. On two cores the third guest would otherwise run alone.
+        steps.side_by_side(host::cores() + 1, lanes, |steps, lane| {
             let within = self.within.as_deref().unwrap_or_default();
             steps.check(&lane.name(), || lane.run(host, full, within, variables));
         });
