@@ -1,13 +1,20 @@
 //! Commits steps to the kernel.
 
+use std::{collections::BTreeSet, net::IpAddr};
+
 use kubelane_model::Family;
-use kubelane_netlink::{Error, Writer};
+use kubelane_netlink::{Errno, Error, Writer, allow};
 
 use crate::{
+    element::RawKey,
     kernel::Kernel,
+    layout::retirement::FOR_EVER,
     monitor::Monitor,
     step::{self, Step},
-    wire::{self, set::Names},
+    wire::{
+        self, ELEMENT_KEY, read_ip, read_value,
+        set::{Names, Set},
+    },
 };
 
 /// Keeps each list of steps in one commit where it fits, and returns how many steps there were.
@@ -15,6 +22,27 @@ pub fn apply(kernel: &mut Kernel, family: Family, groups: &[Vec<Step>]) -> Resul
     let mut batch = Batch::new(kernel, family);
     groups.iter().try_for_each(|steps| batch.take(steps))?;
     batch.finish()
+}
+
+/// Leaves just these addresses in a set that the cache does not cover. It writes nothing if they are
+/// there, or if the table is lost.
+pub fn set_addresses(
+    kernel: &mut Kernel,
+    family: Family,
+    set: Set,
+    addresses: &BTreeSet<IpAddr>,
+) -> Result<(), Error> {
+    let mut write = || {
+        let mut held = BTreeSet::new();
+        kernel.elements(family, set.name(), |element| {
+            held.extend(read_value(&element, ELEMENT_KEY).and_then(read_ip));
+        })?;
+        let key = |ip: &IpAddr| RawKey::address(set, *ip);
+        let added = addresses.difference(&held).map(|ip| Step::AddFor(key(ip), FOR_EVER));
+        let removed = held.difference(addresses).map(|ip| Step::RemoveStray(key(ip)));
+        apply(kernel, family, &[added.chain(removed).collect()]).map(drop)
+    };
+    allow(Errno::NOENT, write()).map(drop)
 }
 
 /// Gathers steps into as few commits as fit.

@@ -14,35 +14,14 @@ use kubelane_model::Family;
 use socket2::{Domain, Socket, Type};
 
 use crate::{
-    Error, Proxier,
+    Error,
     apply::apply,
-    element::{RawKey, Single},
+    element::RawKey,
     kernel::Kernel,
     layout::retirement::{AHEAD_SECONDS, BEAT_MARK, RUNNING_SECONDS, STOP_MARK},
-    plane::State,
     step::Step,
-    survey::ForeignChains,
-    takeover::{self, cannot},
     wire::set::Set,
 };
-
-impl Proxier {
-    /// For just before the last beat. Takes the cluster IPs that another program's rule translates
-    /// out of the table's list of them, so that a flow to one is not taken for kube-proxy's return.
-    /// Until the next start, their unused ports are not refused.
-    pub fn exempt_diverted_addresses(&self, family: Family) -> Result<(), takeover::Error> {
-        let addresses = ForeignChains::diverted_addresses(family)?;
-        let State { kernel, tables, .. } = &mut *self.lock();
-        let Some(table) = &mut tables[family as usize] else { return Ok(()) };
-        let mut steps = Vec::new();
-        for address in addresses {
-            table.cache.remove_single(Single::ClusterIp(address), &mut steps);
-        }
-        apply(kernel, family, &[steps])
-            .map(drop)
-            .map_err(cannot(format!("write the {family} table")))
-    }
-}
 
 /// Acts on the network namespace of the calling thread.
 pub struct Heartbeat {

@@ -7,7 +7,7 @@
 //! | Observe | `observe`, `ruleset`, `dump` | Chains and elements; `monitor`, `inspect` and `audit` find drift |
 //! | Plan | `plan`, `step` | A step writes or deletes one element, rule, chain or set |
 //! | Apply | `apply` | As few commits as fit |
-//! | Drive | `plane` | [`Proxier`] syncs once, then writes only changes; `repair` undoes drift; `convert` takes over format 2; [`Heartbeat`] keeps the table from retiring |
+//! | Drive | `plane` | [`Proxier`] syncs once, then writes only changes; `repair` undoes drift; `convert` takes over format 2; [`Heartbeat`] and `diverted` keep the table from retiring |
 //! | Show | `diff` | What a sync would write, as changes that people read. `counts` reads the traffic |
 //!
 //! Calls go through `kernel`, in the forms of `wire`. [`takeover`] and `conntrack` tend what lies
@@ -22,6 +22,7 @@ mod conntrack;
 mod convert;
 mod counts;
 mod diff;
+mod diverted;
 mod dump;
 mod dynamic_chain;
 mod element;

@@ -56,22 +56,34 @@ fn a_running_proxy_is_never_retired_and_a_killed_one_is_once_its_heartbeat_has_e
     lapse(&s, "running");
     eventually("a beat with no loopback address", true, is_beating);
     s.proxy.kill();
-    eventually("the tables", [GATEWAY; 2], fates);
+    // An audit may have noted the first rule by now.
+    divert(&s, &on_port(81, &cluster_ips(&web)), s.far.ips);
+    eventually("the tables", [GATEWAY; 2], || {
+        without_explain(|| expect(&s.client, &on_port(81, &cluster_ips(&web)), &["far"]));
+        fates()
+    });
 }
 
 #[test]
 fn a_rule_that_stood_before_the_proxy_stopped_retires_nothing_but_a_later_one_does() {
     let Some((mut s, web, other)) = scene() else { return };
     divert(&s, &cluster_ips(&other), s.far.ips);
-    for _ in 0..2 {
-        s.proxy.restart();
-        s.proxy.wait_until_ready();
-        s.proxy.terminate();
+    let serves_on = |s: &Scene| {
         without_explain(|| {
             expect(&s.client, &cluster_ips(&other), &["far"]);
             expect(&s.client, &cluster_ips(&web), &["near"]);
         });
-    }
+    };
+    s.proxy.terminate();
+    serves_on(&s);
+
+    Family::BOTH.iter().for_each(|it| flush(&s, *it, "diverted"));
+    s.proxy.restart();
+    s.proxy.wait_until_ready();
+    s.proxy.kill();
+    lapse(&s, "running");
+    serves_on(&s);
+
     divert(&s, &cluster_ips(&web), s.far.ips);
     without_explain(|| {
         expect(&s.client, &cluster_ips(&web), &["far"]);
@@ -154,7 +166,9 @@ fn divert(s: &Scene, frontends: &[SocketAddr], to: Pair) {
 
 /// Stands in for waiting until a flag's timeout has passed.
 fn lapse(s: &Scene, flag: &str) {
-    for family in Family::BOTH {
-        s.node1.run(&format!("nft flush set {} kubelane {flag}", family.nft()));
-    }
+    Family::BOTH.iter().for_each(|it| flush(s, *it, flag));
+}
+
+fn flush(s: &Scene, family: Family, set: &str) {
+    s.node1.run(&format!("nft flush set {} kubelane {set}", family.nft()));
 }

@@ -17,8 +17,8 @@
 //! The bit means "not yet seen by us" rather than "ours", so that whatever goes wrong with a trial
 //! leaves the table serving.
 //!
-//! A standing rule of some other program would look like kube-proxy. So a proxy that stops first
-//! [takes the addresses](crate::Proxier::exempt_diverted_addresses) that such rules name out of the trial.
+//! A standing rule of some other program would look like kube-proxy. So the addresses that such
+//! rules name are [noted](crate::diverted) in the set `diverted`, and retire nothing.
 //!
 //! IPVS comes after our DNAT, and so has [a trial of its own](super::ipvs).
 
@@ -47,9 +47,10 @@ impl Layout<'_> {
         // A node-local DNS cache or a transparent proxy diverts a cluster IP to the node itself.
         let elsewhere = translated.address_type_is_local(Load::DestinationType, false);
         // A hostPort takes a cluster IP that we keep local after IPVS.
-        let elsewhere =
-            elsewhere.load(Load::OriginalDestination).found_in(Set::IpvsAddresses, false);
-        let retire = elsewhere.flag(Set::Running, false).raise(Set::Retired, FOR_EVER);
+        let unexplained = [Set::IpvsAddresses, Set::Diverted]
+            .into_iter()
+            .fold(elsewhere, |rule, set| rule.load(Load::OriginalDestination).found_in(set, false));
+        let retire = unexplained.flag(Set::Running, false).raise(Set::Retired, FOR_EVER);
         self.add("retire", vec![self.rule().mark(self.trial_bit(), false), retire]);
         self.on_trial(Load::OriginalDestination).jump("retire")
     }

@@ -134,6 +134,8 @@ sets! {
     DnatBackends = "translated",
     /// Addresses of IPVS mode that we [keep local](crate::takeover::Ipvs) for now.
     IpvsAddresses = "ipvs-addresses",
+    /// Cluster IPs that a [rule of another program](crate::diverted) translates.
+    Diverted = "diverted",
     /// A flag of [`crate::layout::retirement`], as are the next two.
     Running = "running",
     Ahead = "ahead",
@@ -306,7 +308,7 @@ impl Set {
             Self::DnatBackends | Self::CtMarks | Self::Vanished => Some(1 << 20),
             Self::Watched | Self::Heard | Self::HeardByNode | Self::JustHeard => Some(1 << 20),
             Self::HeardByClient => Some(1 << 16),
-            Self::IpvsAddresses => Some(1 << 20),
+            Self::IpvsAddresses | Self::Diverted => Some(1 << 20),
             // They are written along with changes, which they must never make the kernel refuse.
             Self::Departed | Self::JustDeparted => Some(1 << 30),
             // Expired and deleted elements count until they are collected.
@@ -341,9 +343,8 @@ impl Set {
             Self::SourceRanges(_) => &[Destination, Protocol, Port, Source],
             Self::ClusterIps | Self::Running | Self::Ahead | Self::Retired => &[Destination],
             Self::Ejected | Self::Departed | Self::JustDeparted | Self::Watched => &[Destination],
-            Self::Heard | Self::HeardByNode | Self::JustHeard | Self::IpvsAddresses => {
-                &[Destination]
-            }
+            Self::Heard | Self::HeardByNode | Self::JustHeard => &[Destination],
+            Self::IpvsAddresses | Self::Diverted => &[Destination],
             Self::Vanished => &[Source, Port, Destination],
             Self::HeardByClient => &[Source, Destination],
             Self::Hairpin => &[Byte, Byte],

@@ -22,13 +22,10 @@ use libc::{RT_SCOPE_HOST, RT_TABLE_LOCAL, RTA_DST, RTA_OIF, RTA_PREFSRC, RTN_LOC
 
 use super::cannot;
 use crate::{
-    apply::apply,
-    element::RawKey,
+    apply::set_addresses,
     kernel::Kernel,
-    layout::retirement::FOR_EVER,
-    step::Step,
     takeover::Error,
-    wire::{ELEMENT_KEY, Fields, family_number, read_ip, read_value, set::Set},
+    wire::{Fields, family_number, read_ip, set::Set},
 };
 
 /// Its index, if it is there.
@@ -137,20 +134,11 @@ pub fn remove_routes(addresses: &BTreeSet<IpAddr>) -> Result<(), Error> {
         .map_err(cannot("release the addresses of kube-ipvs0"))
 }
 
-/// Leaves just these in [`Set::IpvsAddresses`]. It writes nothing if they are there.
+/// Leaves just these in [`Set::IpvsAddresses`]. A table that is lost gets them at the next call.
 pub fn guard(family: Family, addresses: &BTreeSet<IpAddr>) -> Result<(), Error> {
-    let write = || {
-        let (mut kernel, mut held, set) = (Kernel::open()?, BTreeSet::new(), Set::IpvsAddresses);
-        kernel.elements(family, set.name(), |element| {
-            held.extend(read_value(&element, ELEMENT_KEY).and_then(read_ip));
-        })?;
-        let key = |ip: &IpAddr| RawKey::address(set, *ip);
-        let added = addresses.difference(&held).map(|ip| Step::AddFor(key(ip), FOR_EVER));
-        let removed = held.difference(addresses).map(|ip| Step::RemoveStray(key(ip)));
-        apply(&mut kernel, family, &[added.chain(removed).collect()]).map(drop)
-    };
-    // A table that is lost is written again, and then gets these at the next call.
-    allow(Errno::NOENT, write()).map(drop).map_err(cannot("note the addresses of kube-ipvs0"))
+    Kernel::open()
+        .and_then(|mut kernel| set_addresses(&mut kernel, family, Set::IpvsAddresses, addresses))
+        .map_err(cannot("note the addresses of kube-ipvs0"))
 }
 
 /// The local addresses of the node's TCP, UDP and SCTP sockets.

@@ -119,13 +119,16 @@ impl Shared {
     /// No beat follows.
     pub fn stop_heartbeat(&self) {
         if let Some((heartbeat, _)) = self.heartbeat.lock().take() {
-            for &family in self.proxier.families() {
-                if let Err(error) = self.proxier.exempt_diverted_addresses(family) {
-                    warn!(error = chain(&error), "another program's DNAT could retire our table");
-                }
-            }
+            self.note_diverted_addresses(&mut LastError::default());
             heartbeat.stop();
         }
+    }
+
+    fn note_diverted_addresses(&self, last_error: &mut LastError) {
+        let each = self.proxier.families().iter();
+        let outcome =
+            each.map(|&it| self.proxier.note_diverted_addresses(it)).fold(Ok(()), Result::and);
+        last_error.check("another program's DNAT could retire our table", outcome);
     }
 
     /// For the sync loop's own thread.
@@ -230,7 +233,8 @@ impl Auditor {
             warn!(%error, "the iptables chains will not follow changes");
         }
 
-        let (removal_error, mut rules_error, mut elements_error) = Default::default();
+        let (removal_error, mut rules_error, mut elements_error, mut diverted_error) =
+            Default::default();
         let mut auditor = Self {
             shared: shared.clone(),
             ipvs: shared.ipvs(&families),
@@ -240,6 +244,7 @@ impl Auditor {
             removal_error,
         };
         auditor.remove_kube_proxy();
+        shared.note_diverted_addresses(&mut diverted_error);
         for warning in takeover::firewall_warnings(&auditor.families, shared.config.static_chains) {
             warn!("{warning}");
         }
@@ -262,6 +267,7 @@ impl Auditor {
             if is_due {
                 last_audit = Instant::now();
                 auditor.audit_elements(&mut elements_error);
+                shared.note_diverted_addresses(&mut diverted_error);
                 // A first packet that waited in a queue across a commit escapes that commit's sweep.
                 shared.conntrack.recheck();
             }
