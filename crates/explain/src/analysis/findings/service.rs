@@ -109,7 +109,9 @@ fn load_balancer(facts: &ServiceFacts) -> Option<Finding> {
     let retry = "Fix what the warning names; the controller tries again by itself.";
     if !facts.service.status.load_balancer.ingress.is_empty() {
         let message = format!("The load balancer may not match the Service.{}", warning?);
-        return Some(Code::LOAD_BALANCER_WARNING.finding(Warning, &message, retry));
+        // A cause that ends with no write to the cloud gets no Event of its own.
+        let fix = format!("{retry} The Event can stay for an hour after its cause has ended.");
+        return Some(Code::LOAD_BALANCER_WARNING.finding(Warning, &message, &fix));
     }
     let flag = match &facts.service.spec.load_balancer_class {
         Some(class) => format!("--load-balancer-class {class}"),
