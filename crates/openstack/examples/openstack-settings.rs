@@ -1,6 +1,10 @@
 //! Prints a `cloud.conf` as Kubelane reads it, with secrets masked. Calls no cloud.
 
-use std::{env, process::ExitCode};
+use std::{
+    env,
+    io::{self, Write},
+    process::ExitCode,
+};
 
 use kubelane_controller::CloudConfig;
 use kubelane_openstack::settings::Config;
@@ -13,8 +17,8 @@ fn main() -> ExitCode {
     match Config::load(&CloudConfig::File(path.into())) {
         Ok(Config { connection, load_balancer, warnings }) => {
             warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-            println!("{connection:#?}\n{load_balancer:#?}");
-            ExitCode::SUCCESS
+            let printed = writeln!(io::stdout(), "{connection:#?}\n{load_balancer:#?}");
+            printed.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }
         Err(error) => {
             eprintln!("error: {error}");
