@@ -45,12 +45,7 @@ impl Proxier {
         let shards = self.lock().table(family).map(|it| Vec::from_iter(it.cache.numbers.shards()));
         let (mut reader, mut most) = (self.counter.lock(), 0);
         for map in shards.into_iter().flatten().map(Set::Clients) {
-            let mut listed = 0;
-            let counted = reader.count(family, map).map_err(Error::Read)?;
-            if counted.is_none() {
-                reader.elements(family, map.name(), |_| listed += 1).map_err(Error::Read)?;
-            }
-            most = most.max(counted.unwrap_or(listed));
+            most = most.max(reader.count_or_list(family, map).map_err(Error::Read)?);
         }
         Ok(f64::from(most) / f64::from(CLIENTS_IN_SHARD))
     }

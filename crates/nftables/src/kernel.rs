@@ -137,6 +137,15 @@ impl Kernel {
         })
     }
 
+    /// The same on any kernel. One that does not count takes seconds to list a large set.
+    pub fn count_or_list(&mut self, family: Family, set: Set) -> Result<u32, Error> {
+        let mut listed = 0;
+        match self.count(family, set)? {
+            Some(count) => Ok(count),
+            None => self.elements(family, set.name(), |_| listed += 1).map(|()| listed),
+        }
+    }
+
     /// How many elements these sets have together, if the kernel says.
     pub fn total(
         &mut self,

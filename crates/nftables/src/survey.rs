@@ -38,12 +38,8 @@ pub fn full_affinity_map(family: Family) -> Result<Option<(&'static str, u32)>, 
             let request = wire::query(wire::family_number(family), libc::NFT_MSG_GETSET, 0, &names);
             let size = kernel.get(&request, |set| read_number(&inside(&set, SET_DESC), DESC_SIZE));
             let Some(size) = size? else { continue };
-            let (counted, mut listed) = (kernel.count(family, map)?, 0);
-            if counted.is_none() {
-                kernel.elements(family, map.name(), |_| listed += 1)?;
-            }
             // Clients expire all the time, so a map that overflows is seldom full to the last place.
-            if counted.unwrap_or(listed) >= size - size / 100 {
+            if kernel.count_or_list(family, map)? >= size - size / 100 {
                 return Ok(Some((map.name(), size)));
             }
         }
