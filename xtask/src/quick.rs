@@ -89,7 +89,7 @@ const LEFT_OUT: &[(&str, &[&str])] = &[
     ("crates/kubelane/tests/openstack", &[]),
     ("crates/kubelane/tests/packets", &[]),
     ("crates/hns/tests/wine.rs", &[]),
-    ("crates/nftables/src", &["convert::tests"]),
+    ("crates/nftables/src", &["convert::tests", "diverted::tests"]),
     ("crates/nftables/tests", &[]),
     ("crates/proxy/src", &["upstream::", "promtool"]),
     ("crates/source/tests", &["api_server::", "restores::"]),

@@ -1,11 +1,12 @@
 //! What other programs' rules, in nftables and in legacy iptables, do to a new connection.
 //!
-//! Only a rule's destination address, protocol and port are understood. So a rule counts if it names
-//! the connection's address or port, or if it holds for every packet. One that goes by source,
-//! device, range or set, as those of a NetworkPolicy do, is passed over.
+//! Only a rule's destination address or prefix, protocol and port are understood. So a rule counts if
+//! it names the connection's address or port, or if it holds for every packet. One that goes by
+//! source, device, port range or set, as those of a NetworkPolicy do, is passed over.
 
 use std::{collections::HashMap, fmt, io, net::IpAddr, rc::Rc};
 
+use ipnet::IpNet;
 use kubelane_model::{Family, Protocol, shell_quote as quote};
 
 use crate::{
@@ -64,10 +65,11 @@ impl ForeignChains {
         Self::read_where(family, Scope::All)
     }
 
-    /// The addresses that a DNAT rule names, ahead of our own.
-    pub(crate) fn diverted_addresses(family: Family) -> Result<Vec<IpAddr>, Error> {
+    /// The destinations that DNAT rules name, ahead of our own.
+    pub(crate) fn diverted_addresses(family: Family) -> Result<Vec<IpNet>, Error> {
         let all = Self::read_where(family, Scope::Dnat)?;
-        Ok(all.translators(false).filter_map(|step| step.destination).collect())
+        let rules = all.translators(false).filter(|step| !step.rule.redirects);
+        Ok(rules.filter_map(|step| step.destination).collect())
     }
 
     fn read_where(family: Family, scope: Scope) -> Result<Self, Error> {
@@ -163,7 +165,9 @@ impl BaseChain {
         let (mut drops, mut may_accept, mut may_drop) = (self.policy_drops, false, None);
         for step in self.steps.iter().filter(|step| step.fits(to)) {
             let rule = &step.rule;
-            let names_it = step.destination.is_some() || step.port.is_some();
+            // A rule for a whole prefix mostly has other conditions too, which we cannot judge.
+            let is_one = |prefix: IpNet| prefix.prefix_len() == prefix.max_prefix_len();
+            let names_it = step.destination.is_some_and(is_one) || step.port.is_some();
             let is_for_all = step.is_always_reached && !rule.conditional;
             match rule.verdict {
                 Verdict::Accept if names_it => return None,
@@ -236,7 +240,7 @@ impl BaseChain {
 struct Step {
     chain: Rc<ChainName>,
     rule: Rc<Rule>,
-    destination: Option<IpAddr>,
+    destination: Option<IpNet>,
     protocol: Option<Protocol>,
     port: Option<u16>,
     /// Whether none of those jumps has a condition.
@@ -261,7 +265,7 @@ impl Step {
     }
 
     fn fits(&self, to: Destination) -> bool {
-        self.destination.is_none_or(|ip| Some(ip) == to.ip)
+        self.destination.is_none_or(|prefix| to.ip.is_some_and(|ip| prefix.contains(&ip)))
             && self.protocol.is_none_or(|protocol| protocol == to.protocol)
             && self.port.is_none_or(|port| port == to.port)
     }

@@ -207,7 +207,9 @@ fn decode_rule(family: Family, attributes: Attributes) -> Option<(u64, Rule)> {
         rule.note_comment(comment);
     }
     let (mut reads_status, mut reads_mark, mut reads_port) = (false, false, false);
-    let (mut reads_protocol, mut reads_destination, mut constants) = (false, false, Vec::new());
+    let (mut reads_protocol, mut constants) = (false, Vec::new());
+    // The family of the destination address that was just loaded, and the mask that it has got.
+    let mut destination: Option<(Family, Option<&[u8]>)> = None;
     for expression in inside(&attributes, RULE_EXPRESSIONS).map(Attribute::nested) {
         let data = inside(&expression, EXPRESSION_DATA);
         let bytes = |kind| data.get(kind).map_or(&[][..], |attribute| attribute.value);
@@ -226,6 +228,7 @@ fn decode_rule(family: Family, attributes: Attributes) -> Option<(u64, Rule)> {
             name => {
                 rule.conditional = true;
                 rule.translates |= matches!(name, "nat" | "redir");
+                rule.redirects |= name == "redir";
                 let is_equality = name == "cmp" && number(&data, CMP_OP) == Some(libc::NFT_CMP_EQ);
                 if reads_status && name == "bitwise" {
                     let mask =
@@ -241,8 +244,13 @@ fn decode_rule(family: Family, attributes: Attributes) -> Option<(u64, Rule)> {
                 if let Some(port) = compared.filter(|_| reads_port) {
                     rule.port = port.try_into().ok().map(u16::from_be_bytes);
                 }
-                if reads_destination {
-                    rule.destination = compared.and_then(read_ip);
+                // For a prefix of whole bytes, only those are loaded.
+                if let Some(((family, mask), address)) = destination.zip(compared) {
+                    rule.note_destination(
+                        family,
+                        address,
+                        mask.unwrap_or(&vec![0xff; address.len()]),
+                    );
                 }
                 if let Some(&[number]) = compared.filter(|_| reads_protocol) {
                     rule.note_protocol(number);
@@ -258,7 +266,15 @@ fn decode_rule(family: Family, attributes: Attributes) -> Option<(u64, Rule)> {
                 let place = [PAYLOAD_BASE, PAYLOAD_OFFSET].map(|kind| number(&data, kind));
                 reads_port = name == "payload" && place == DESTINATION_PORT.map(Some);
                 let in_header = |at| name == "payload" && place == [NETWORK_HEADER, at].map(Some);
-                reads_destination = in_header(if family == Family::V4 { 16 } else { 24 });
+                // By the offset, since a table of the family `inet` has rules for both.
+                destination = match destination {
+                    _ if in_header(16) => Some((Family::V4, None)),
+                    _ if in_header(24) => Some((Family::V6, None)),
+                    Some((family, None)) if name == "bitwise" => {
+                        Some((family, read_value(&data, BITWISE_MASK)))
+                    }
+                    _ => None,
+                };
                 reads_protocol = in_header(if family == Family::V4 { 9 } else { 6 })
                     || name == "meta" && number(&data, META_KEY) == Some(libc::NFT_META_L4PROTO);
                 reads_mark = name == "meta" && number(&data, META_KEY) == Some(libc::NFT_META_MARK);

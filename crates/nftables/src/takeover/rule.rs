@@ -1,7 +1,6 @@
 //! What a rule does, in either back end, and which rules and chains are kube-proxy's.
 
-use std::net::IpAddr;
-
+use ipnet::IpNet;
 use kubelane_model::{Backend, Family, Protocol};
 
 use crate::wire::{address_bytes, read_ip};
@@ -21,14 +20,16 @@ pub struct Rule {
     pub protocol: Option<Protocol>,
     /// Whether it is only for a protocol that no Service has, such as ICMP.
     pub is_for_other_protocol: bool,
-    /// The destination address that it tests.
-    pub destination: Option<IpAddr>,
+    /// The destination address, or prefix, that it tests.
+    pub destination: Option<IpNet>,
     /// The set, or the list of the match `recent`, that it looks in.
     pub list: Option<String>,
     /// Where it does DNAT to.
     pub dnat: Option<Backend>,
     /// Whether it does NAT or redirects, to anywhere.
     pub translates: bool,
+    /// Whether that is to the node itself.
+    pub redirects: bool,
     /// By its comment, IPVS mode's masquerade of hairpin packets, which looks in an ipset.
     pub is_ipvs_hairpin: bool,
     comment_is_kubernetes: bool,
@@ -76,6 +77,14 @@ impl Rule {
         }
     }
 
+    /// Takes in a test of the destination against `address`, or against its first bytes.
+    pub fn note_destination(&mut self, family: Family, address: &[u8], mask: &[u8]) {
+        let padded = |bytes: &[u8]| read_ip(&[bytes, &[0; 16]].concat()[..address_bytes(family)]);
+        let prefix = padded(address).zip(padded(mask));
+        let prefix = prefix.and_then(|(address, mask)| IpNet::with_netmask(address, mask).ok());
+        self.destination = prefix.filter(|it| it.prefix_len() > 0);
+    }
+
     pub fn note_protocol(&mut self, number: u8) {
         self.protocol = Protocol::from_number(number);
         self.is_for_other_protocol = self.protocol.is_none();
@@ -83,7 +92,8 @@ impl Rule {
 
     /// Takes in an xtables target.
     pub fn note_target(&mut self, family: Family, name: &[u8], data: &[u8]) {
-        self.translates = matches!(name, b"DNAT" | b"REDIRECT");
+        self.redirects = name == b"REDIRECT";
+        self.translates = self.redirects || name == b"DNAT";
         match name {
             b"REJECT" => self.verdict = Verdict::Refuse,
             b"MARK" => self.note_mark(data),

@@ -97,7 +97,7 @@ fn iptables(
 ) -> Result<(), Error> {
     let mut ports = HashMap::new();
     for rule in rules("KUBE-SERVICES")?.into_iter().chain(rules("KUBE-NODEPORTS")?) {
-        let ip = rule.destination.unwrap_or(family.unspecified());
+        let ip = rule.destination.map_or(family.unspecified(), |it| it.addr());
         // All chains of a port end in the same hash.
         if let Some((protocol, port)) = rule.protocol.zip(rule.port)
             && let Some(port) = timeouts.get_key_value(&Frontend { ip, protocol, port })

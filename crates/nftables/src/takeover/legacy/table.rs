@@ -13,7 +13,7 @@ use crate::{
         rule::{Rule, Verdict, until_nul},
         static_chains::Found,
     },
-    wire::{address_bytes, read_ip},
+    wire::address_bytes,
 };
 
 /// A table as the kernel hands it over.
@@ -108,8 +108,10 @@ impl Table {
         let protocol = u16::from_ne_bytes([bytes[at], bytes[at + 1]]) as u8;
         let inverted = bytes[at + if self.family == Family::V4 { 3 } else { 4 }];
         let (not_destination, not_protocol) = (inverted & 0x10 != 0, inverted & 0x40 != 0);
-        rule.destination =
-            read_ip(&bytes[width..2 * width]).filter(|ip| !ip.is_unspecified() && !not_destination);
+        if !not_destination {
+            let [address, mask] = [1, 3].map(|place| &bytes[place * width..][..width]);
+            rule.note_destination(self.family, address, mask);
+        }
         if protocol != 0 && !not_protocol {
             rule.note_protocol(protocol);
         }
