@@ -127,6 +127,10 @@ impl<'a> Batch<'a> {
         }
         self.pending.raw(self.group.as_bytes());
         self.steps += steps.len();
+        if steps.iter().any(|step| matches!(step, Step::Remove(_) | Step::RemoveStray(_))) {
+            let removals = &mut self.kernel.removals[self.family as usize];
+            *removals = removals.wrapping_add(1);
+        }
         Ok(())
     }
 }

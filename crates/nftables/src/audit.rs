@@ -139,14 +139,14 @@ impl Audit<'_> {
     ///
     /// The kernel sends a listing in parts, and begins each by skipping as many elements as it has
     /// sent (`nf_tables_dump_set`). So when we remove one that it has sent, it passes over another.
-    /// A listing that one of our writes ran into is therefore made again. On a busy node each is, so
+    /// A listing that one of our removals ran into is therefore made again. On a busy node each may be, so
     /// there is a bound; an element would have to be the one passed over every time.
     fn list(&mut self, set: Set, mut each: impl FnMut(Attributes)) -> Result<(), NetlinkError> {
-        let commits = || self.proxier.lock().kernel.commits;
+        let removals = || self.proxier.lock().kernel.removals[self.family as usize];
         for _ in 0..MAX_LISTINGS {
-            let before = commits();
+            let before = removals();
             self.reader.elements(self.family, set.name(), &mut each)?;
-            if commits() == before {
+            if removals() == before {
                 break;
             }
         }

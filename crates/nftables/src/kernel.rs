@@ -22,6 +22,8 @@ pub struct Kernel {
     pub batch_bytes: usize,
     /// Each moved the ruleset's generation on by one.
     pub commits: u32,
+    /// For each family, a number that moves whenever we remove elements.
+    pub removals: [u32; 2],
     /// Lets tests meet a kernel that does not count elements.
     #[cfg(test)]
     pub hides_counts: bool,
@@ -38,6 +40,7 @@ impl Kernel {
             socket,
             batch_bytes,
             commits: 0,
+            removals: [0; 2],
             #[cfg(test)]
             hides_counts: false,
             #[cfg(test)]
