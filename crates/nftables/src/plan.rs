@@ -34,11 +34,6 @@ impl Contents {
         self.singles.iter().filter_map(address).collect()
     }
 
-    pub fn cluster_ips(&self) -> impl Iterator<Item = IpAddr> {
-        let address = |it: &Single| if let Single::ClusterIp(ip) = it { Some(*ip) } else { None };
-        self.singles.iter().filter_map(address)
-    }
-
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.entries.values().map(Entry::len).sum::<usize>() + self.singles.len()

@@ -10,7 +10,7 @@ use kubelane_netlink::Error as NetlinkError;
 
 pub use self::{
     bridges::{Bridge, bridges},
-    chains::{ChainName, Destination, Fate, ForeignChains, Hook},
+    chains::{Address, ChainName, Destination, Fate, ForeignChains, Hook},
 };
 use crate::{
     affinity::SHARDS,

@@ -99,6 +99,40 @@ fn a_rule_that_drops_a_backend_is_found_behind_a_jump_and_spares_other_services(
 }
 
 #[test]
+fn a_rule_for_a_prefix_counts_only_if_it_asks_nothing_that_is_not_understood() {
+    let forward = |rule| Node::after(&nft("forward", "accept", rule));
+    forward("ip daddr 10.244.0.0/16 drop;").expect(API, "firewall", "drops or rejects");
+    forward("ip daddr 10.244.0.0/16 ct state invalid drop;").expect_none(API);
+    for program in ["iptables-nft", "iptables-legacy -w"] {
+        let node = |rules: &[&str]| {
+            let commands = rules.iter().map(|rule| format!("{program} {rule}"));
+            let node = Node::after(&Vec::from_iter(commands).join(";"));
+            node.run("ip link add one type veth peer two; ip address add 192.168.1.5/24 dev one");
+            node
+        };
+        node(&["-A FORWARD -d 10.244.0.0/16 -j DROP"]).expect(API, "firewall", "drops or rejects");
+        node(&["-P FORWARD DROP", "-A FORWARD -d 10.244.0.0/15 -j ACCEPT"]).expect_none(API);
+        node(&["-A FORWARD -d 10.244.0.0/16 -s 192.0.2.0/24 -j DROP"]).expect_none(API);
+        node(&["-A FORWARD -d 10.244.0.0/16 -i other -j DROP"]).expect_none(API);
+
+        let guard = ["-N guard", "-A guard -d 10.244.0.0/16 -j DROP"];
+        let guarded = node(&[guard[0], guard[1], "-A FORWARD -d 10.244.1.3 -j guard"]);
+        guarded.expect(API, "firewall", "chain guard");
+        guarded.expect_none(WEB);
+
+        let closed = node(&["-A INPUT -d 192.168.0.0/16 -p tcp --dport 32000 -j DROP"]);
+        closed.expect(WEB, "firewall", "health checks at port 32000");
+        node(&["-A INPUT -d 172.16.0.0/12 -p tcp --dport 32000 -j DROP"]).expect_none(WEB);
+
+        let dnat =
+            |more| format!("-t nat -A PREROUTING -d 10.96.0.0/12 {more} -j DNAT --to 192.0.2.9");
+        node(&[&dnat("")]).expect(API, "foreignDnat", "chain PREROUTING");
+        node(&[&dnat("-p tcp -m multiport --dports 25,587")]).expect_none(API);
+        node(&[&dnat("-p tcp --dport 20:25")]).expect_none(API);
+    }
+}
+
+#[test]
 fn a_drop_of_another_protocol_or_of_every_other_address_is_no_finding() {
     for program in ["iptables-nft", "iptables-legacy -w"] {
         let rules = ["-d 10.244.1.3 -p icmp", "-d 10.244.1.3 -p udp", "! -d 10.244.1.3"];

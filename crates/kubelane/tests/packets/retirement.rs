@@ -56,12 +56,7 @@ fn a_running_proxy_is_never_retired_and_a_killed_one_is_once_its_heartbeat_has_e
     lapse(&s, "running");
     eventually("a beat with no loopback address", true, is_beating);
     s.proxy.kill();
-    // An audit may have noted the first rule by now.
-    divert(&s, &on_port(81, &cluster_ips(&web)), s.far.ips);
-    eventually("the tables", [GATEWAY; 2], || {
-        without_explain(|| expect(&s.client, &on_port(81, &cluster_ips(&web)), &["far"]));
-        fates()
-    });
+    eventually("the tables", [GATEWAY; 2], fates);
 }
 
 #[test]
@@ -84,11 +79,26 @@ fn a_rule_that_stood_before_the_proxy_stopped_retires_nothing_but_a_later_one_do
     lapse(&s, "running");
     serves_on(&s);
 
-    divert(&s, &cluster_ips(&web), s.far.ips);
+    divert(&s, &on_port(81, &cluster_ips(&other)), s.near.ips);
     without_explain(|| {
-        expect(&s.client, &cluster_ips(&web), &["far"]);
+        expect(&s.client, &on_port(81, &cluster_ips(&other)), &["near"]);
         expect(&s.outside, &external_ips(&web), &[GATEWAY]);
     });
+}
+
+#[test]
+fn a_flow_to_a_load_balancer_ip_shows_another_proxy_too() {
+    let Some((s, web, _)) = scene() else { return };
+    s.proxy.terminate();
+    let trial = Counter::new(&s.node1, "trial", "postrouting priority 0", "mark & 0x8000 != 0");
+    without_explain(|| {
+        expect(&s.outside, &balancer_ips(&web), &["near masqueraded"]);
+        expect(&s.outside, &external_ips(&web), &["near masqueraded"]);
+        divert(&s, &balancer_ips(&web), s.near.ips);
+        expect(&s.outside, &balancer_ips(&web), &["near"]);
+        expect(&s.outside, &external_ips(&web), &[GATEWAY]);
+    });
+    assert_eq!(trial.packets(), 0);
 }
 
 #[test]
@@ -140,7 +150,9 @@ fn scene() -> Option<(Scene, Service, Service)> {
     if program().skips("whose rules never retire") {
         return None;
     }
-    let (s, web) = (Scene::start(), Service::new("web", 10).exposed());
+    // No audit is to find the rule that stands in for kube-proxy.
+    let s = Scene::with(|launch| launch.flag("--iptables-sync-period=1h"));
+    let web = Service::new("web", 10).exposed();
     let other = Service::new("other", 11);
     s.api.serve(&other, [&s.near]);
     s.serve(&web, [&s.near]);

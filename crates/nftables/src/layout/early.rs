@@ -23,13 +23,12 @@ impl Layout<'_> {
         for key in [Key::Address, Key::NodePort] {
             self.early_frontend(key);
         }
-        let kept = self.serve_kept_addresses();
+        let (kept, trial) = (self.serve_kept_addresses(), self.start_trial());
         let enter =
             |rule: Rule, key| rule.flag(Set::Ahead, true).in_force().goto(&first_chain(key));
         let cluster_ips =
             self.shortcut_ranges().iter().map(|&range| self.to(range).return_to_caller());
-        let mut rules: Vec<_> =
-            kept.into_iter().chain([self.start_trial()]).chain(cluster_ips).collect();
+        let mut rules: Vec<_> = kept.into_iter().chain([trial]).chain(cluster_ips).collect();
         let external = self.rule().key_in(Key::Address, Set::External);
         rules.extend([
             self.to_unspecified().return_to_caller(),

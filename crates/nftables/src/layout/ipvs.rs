@@ -30,7 +30,8 @@ impl Layout<'_> {
         let lapsed = self.rule().flag(Set::Ahead, false).destined_for(Set::IpvsAddresses, false);
         let end_trial = self.rule().mark(self.trial_bit(), false);
         self.add("offer-to-ipvs", vec![marked.accept(), lapsed.accept(), end_trial]);
-        self.on_trial(Load::Destination).local(Load::DestinationType).jump("offer-to-ipvs")
+        let on_trial = self.has_trial_bit().destined_for(Set::ClusterIps, true);
+        on_trial.local(Load::DestinationType).jump("offer-to-ipvs")
     }
 
     /// For -101. A hostPort takes its port on every local address, and kube-proxy's rule that kept

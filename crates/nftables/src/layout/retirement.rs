@@ -6,23 +6,26 @@
 //!
 //! - `running` is renewed by the proxy's [heartbeat](crate::Heartbeat). While it is set, nothing
 //!   below happens.
-//! - Otherwise each new flow to a cluster IP is a trial. It gets a mark bit at -101, and loses it at
-//!   -99. If the bit is still there after NAT, the flow never reached -99, so another program
+//! - Otherwise each new flow to a cluster IP, or to an external or load balancer IP that is not the
+//!   node's own, is a trial. It gets a mark bit at -101, and loses it at -99.
+//!   If the bit is still there after NAT, the flow never reached -99, so another program
 //!   translated it at -100. That sets `retired`, and every rule that would translate, masquerade
 //!   or refuse then does nothing, until a proxy clears the flag.
 //! - `ahead` lets the [early](super::early) chains run. They hide node ports from kube-proxy, and a
-//!   node may see no flow to a cluster IP for hours. So this flag lapses unless the heartbeat, or a
+//!   node may see no such flow for hours. So this flag lapses unless the heartbeat, or a
 //!   trial that found no other proxy, renews it.
 //!
 //! The bit means "not yet seen by us" rather than "ours", so that whatever goes wrong with a trial
 //! leaves the table serving.
 //!
-//! A standing rule of some other program would look like kube-proxy. So the addresses that such
-//! rules name are [noted](crate::diverted) in the set `diverted`, and retire nothing.
+//! A standing rule of some other program would look like kube-proxy. So such rules are
+//! [noted](crate::diverted) in the set `diverted`, and their flows retire nothing.
 //!
 //! IPVS comes after our DNAT, and so has [a trial of its own](super::ipvs).
 
-use super::Layout;
+use kubelane_model::Protocol;
+
+use super::{Key, Layout};
 use crate::wire::{
     rule::{Load, Rule},
     set::Set,
@@ -30,15 +33,22 @@ use crate::wire::{
 
 impl Layout<'_> {
     /// For -101.
-    pub(super) fn start_trial(&self) -> Rule {
-        let stopped = self.rule().flag(Set::Running, false).in_force();
-        stopped.load(Load::Destination).found_in(Set::ClusterIps, true).mark(self.trial_bit(), true)
+    pub(super) fn start_trial(&mut self) -> Rule {
+        let [cluster_ip, external] = self.to_service();
+        // A hostPort takes its port on every address of the node's.
+        let external = external.address_type_is_local(Load::DestinationType, false);
+        self.add(
+            "start-trial",
+            [cluster_ip, external].map(|it| it.mark(self.trial_bit(), true)).into(),
+        );
+        self.rule().flag(Set::Running, false).in_force().jump("start-trial")
     }
 
     /// For -99.
-    pub(super) fn end_trial(&self) -> Rule {
-        let ended = self.on_trial(Load::Destination).mark(self.trial_bit(), false);
-        ended.raise(Set::Ahead, AHEAD_SECONDS)
+    pub(super) fn end_trial(&mut self) -> Rule {
+        let end = |rule: Rule| rule.mark(self.trial_bit(), false).raise(Set::Ahead, AHEAD_SECONDS);
+        self.add("end-trial", self.to_service().map(end).into());
+        self.has_trial_bit().jump("end-trial")
     }
 
     /// For after NAT.
@@ -46,13 +56,32 @@ impl Layout<'_> {
         let translated = self.rule().had_dnat();
         // A node-local DNS cache or a transparent proxy diverts a cluster IP to the node itself.
         let elsewhere = translated.address_type_is_local(Load::DestinationType, false);
-        // A hostPort takes a cluster IP that we keep local after IPVS.
-        let unexplained = [Set::IpvsAddresses, Set::Diverted]
+        let explanations = [
+            // A hostPort takes a cluster IP that we keep local after IPVS.
+            (Load::OriginalDestination, Set::IpvsAddresses),
+            (Load::OriginalDestination, Set::Diverted),
+            (Load::Destination, Set::Diverted),
+        ];
+        let unexplained = explanations
             .into_iter()
-            .fold(elsewhere, |rule, set| rule.load(Load::OriginalDestination).found_in(set, false));
+            .fold(elsewhere, |rule, (address, set)| rule.load(address).found_in(set, false));
         let retire = unexplained.flag(Set::Running, false).raise(Set::Retired, FOR_EVER);
         self.add("retire", vec![self.rule().mark(self.trial_bit(), false), retire]);
-        self.on_trial(Load::OriginalDestination).jump("retire")
+
+        let cluster_ip =
+            self.rule().load(Load::OriginalDestination).found_in(Set::ClusterIps, true);
+        let external = Protocol::ALL.map(|protocol| {
+            self.rule().original_key(Key::Address, protocol).found_in(Set::External, true)
+        });
+        let on_trial = [cluster_ip].into_iter().chain(external);
+        self.add("judge-trial", on_trial.map(|rule| rule.goto("retire")).collect());
+        self.has_trial_bit().jump("judge-trial")
+    }
+
+    /// Matches for a cluster IP, and for an external or load balancer IP's frontend.
+    fn to_service(&self) -> [Rule; 2] {
+        let cluster_ip = self.rule().load(Load::Destination).found_in(Set::ClusterIps, true);
+        [cluster_ip, self.rule().key_in(Key::Address, Set::External)]
     }
 
     pub(super) fn heartbeat(&mut self) {
@@ -69,9 +98,9 @@ impl Layout<'_> {
         self.rule().load(Load::Mark).equals(&mark.to_ne_bytes(), true)
     }
 
-    pub(super) fn on_trial(&self, address: Load) -> Rule {
-        let marked = self.rule().load(Load::Mark).has_any(self.trial_bit(), true);
-        marked.load(address).found_in(Set::ClusterIps, true)
+    /// On a flow that cannot be on trial the bit is another program's, and must stay.
+    pub(super) fn has_trial_bit(&self) -> Rule {
+        self.rule().load(Load::Mark).has_any(self.trial_bit(), true)
     }
 
     /// Kubernetes has two bits of the mark set aside: one to masquerade, and one that it no longer

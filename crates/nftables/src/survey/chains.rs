@@ -1,10 +1,16 @@
 //! What other programs' rules, in nftables and in legacy iptables, do to a new connection.
 //!
 //! Only a rule's destination address or prefix, protocol and port are understood. So a rule counts if
-//! it names the connection's address or port, or if it holds for every packet. One that goes by
-//! source, device, port range or set, as those of a NetworkPolicy do, is passed over.
+//! it names the connection's address or port, if it goes by a prefix and nothing else, or if it holds
+//! for every packet. One that goes by source, device, port range or set, as those of a NetworkPolicy
+//! do, is passed over.
 
-use std::{collections::HashMap, fmt, io, net::IpAddr, rc::Rc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt, io,
+    net::IpAddr,
+    rc::Rc,
+};
 
 use ipnet::IpNet;
 use kubelane_model::{Family, Protocol, shell_quote as quote};
@@ -31,11 +37,17 @@ pub enum Hook {
 }
 
 #[derive(Clone, Copy)]
-pub struct Destination {
-    /// None for any of the node's own addresses.
-    pub ip: Option<IpAddr>,
+pub struct Destination<'a> {
+    pub ip: Address<'a>,
     pub protocol: Protocol,
     pub port: u16,
+}
+
+#[derive(Clone, Copy)]
+pub enum Address<'a> {
+    One(IpAddr),
+    /// Any of these, which are the node's own.
+    Node(&'a [IpAddr]),
 }
 
 /// What a firewall's base chain does to a connection that it does not clearly accept.
@@ -65,11 +77,13 @@ impl ForeignChains {
         Self::read_where(family, Scope::All)
     }
 
-    /// The destinations that DNAT rules name, ahead of our own.
-    pub(crate) fn diverted_addresses(family: Family) -> Result<Vec<IpNet>, Error> {
+    /// The addresses by which the flows of DNAT rules ahead of our own can be told: where a rule
+    /// sends them or, if that is not fixed, the one address that it takes them from.
+    pub(crate) fn diverted_addresses(family: Family) -> Result<BTreeSet<IpAddr>, Error> {
         let all = Self::read_where(family, Scope::Dnat)?;
         let rules = all.translators(false).filter(|step| !step.rule.redirects);
-        Ok(rules.filter_map(|step| step.destination).collect())
+        let addresses = rules.filter_map(|step| step.rule.dnat.map(|to| to.ip).or(step.address()));
+        Ok(addresses.filter(|ip| family.holds(*ip)).collect())
     }
 
     fn read_where(family: Family, scope: Scope) -> Result<Self, Error> {
@@ -93,7 +107,7 @@ impl ForeignChains {
         // A hostPort's rule names only a port, behind a jump that asks for a local address.
         let takes = |step: &&Step| {
             let by_port = step.port.is_some() && (is_local || step.is_always_reached);
-            step.fits(to) && (step.destination.is_some() || by_port)
+            step.fits(to) && (step.names_destination() || by_port)
         };
         self.translators(is_local).find(takes).map(|step| &*step.chain)
     }
@@ -123,12 +137,13 @@ impl ChainName {
     /// The command that makes it accept a TCP port, or with None all that got DNAT.
     pub fn accept_command(&self, port: Option<u16>) -> String {
         let (table, chain) = (quote(&self.table), quote(&self.chain));
+        let in_table = if table == "filter" { String::new() } else { format!(" -t {table}") };
         match (&self.program, port) {
             (Some(program), Some(port)) => {
-                format!("{program} -t {table} -I {chain} -p tcp --dport {port} -j ACCEPT")
+                format!("{program}{in_table} -I {chain} -p tcp --dport {port} -j ACCEPT")
             }
             (Some(program), None) => {
-                format!("{program} -t {table} -I {chain} -m conntrack --ctstate DNAT -j ACCEPT")
+                format!("{program}{in_table} -I {chain} -m conntrack --ctstate DNAT -j ACCEPT")
             }
             (None, _) => {
                 let what = port.map_or("ct status dnat".into(), |port| format!("tcp dport {port}"));
@@ -165,9 +180,7 @@ impl BaseChain {
         let (mut drops, mut may_accept, mut may_drop) = (self.policy_drops, false, None);
         for step in self.steps.iter().filter(|step| step.fits(to)) {
             let rule = &step.rule;
-            // A rule for a whole prefix mostly has other conditions too, which we cannot judge.
-            let is_one = |prefix: IpNet| prefix.prefix_len() == prefix.max_prefix_len();
-            let names_it = step.destination.is_some_and(is_one) || step.port.is_some();
+            let names_it = step.names_destination() || step.port.is_some();
             let is_for_all = step.is_always_reached && !rule.conditional;
             match rule.verdict {
                 Verdict::Accept if names_it => return None,
@@ -201,12 +214,17 @@ impl BaseChain {
         if scope == Scope::Defaults {
             return Ok(self);
         }
-        let (chain, rule) = (Rc::new(self.name.clone()), Rc::default());
-        let (destination, protocol, port) = (None, None, None);
-        let (is_always_reached, may_have_returned) = (true, false);
-        let entry =
-            Step { chain, rule, destination, protocol, port, is_always_reached, may_have_returned };
-        let mut waiting = Vec::from_iter(self.rules.iter().rev().map(|it| entry.then(it)));
+        let entry = Step {
+            chain: Rc::new(self.name.clone()),
+            rule: Rc::default(),
+            destination: None,
+            protocol: None,
+            port: None,
+            has_other_conditions: false,
+            is_always_reached: true,
+            may_have_returned: false,
+        };
+        let mut waiting = Vec::from_iter(self.rules.iter().rev().filter_map(|it| entry.then(it)));
         let mut known = HashMap::new();
         for _ in 0..MAX_RULES {
             let Some(step) = waiting.pop() else { return Ok(self) };
@@ -220,7 +238,7 @@ impl BaseChain {
                     let chain = Rc::new(ChainName { chain: target.clone(), ..self.name.clone() });
                     let (mut jump, start) = (Step { chain, ..step.clone() }, waiting.len());
                     for rule in &known[target] {
-                        waiting.push(jump.then(rule));
+                        waiting.extend(jump.then(rule));
                         jump.may_have_returned |=
                             rule.conditional && rule.verdict == Verdict::Other;
                     }
@@ -243,6 +261,7 @@ struct Step {
     destination: Option<IpNet>,
     protocol: Option<Protocol>,
     port: Option<u16>,
+    has_other_conditions: bool,
     /// Whether none of those jumps has a condition.
     is_always_reached: bool,
     /// Whether an earlier rule may be a `return` for some packets. That is how an allow-list is
@@ -251,23 +270,48 @@ struct Step {
 }
 
 impl Step {
-    /// A rule that this jump leads to.
-    fn then(&self, rule: &Rc<Rule>) -> Self {
-        Self {
+    /// A rule that this jump leads to. None if no destination fits both.
+    fn then(&self, rule: &Rc<Rule>) -> Option<Self> {
+        let destination = match (self.destination, rule.destination) {
+            (Some(outer), Some(inner)) if inner.contains(&outer) => Some(outer),
+            (Some(outer), Some(inner)) if !outer.contains(&inner) => return None,
+            (outer, inner) => inner.or(outer),
+        };
+        Some(Self {
             chain: self.chain.clone(),
-            destination: rule.destination.or(self.destination),
+            destination,
             protocol: rule.protocol.or(self.protocol),
             port: rule.port.or(self.port),
+            has_other_conditions: self.has_other_conditions || rule.has_other_conditions,
             is_always_reached: self.is_always_reached && !self.rule.conditional,
             may_have_returned: self.may_have_returned,
             rule: rule.clone(),
-        }
+        })
+    }
+
+    /// Its destination, if that is a single address.
+    fn address(&self) -> Option<IpAddr> {
+        self.destination.filter(|it| it.prefix_len() == it.max_prefix_len()).map(|it| it.addr())
+    }
+
+    /// A rule for one address is meant for its traffic, whatever else it asks. One for a prefix may
+    /// be about a few packets only, unless it asks nothing that we cannot judge.
+    fn names_destination(&self) -> bool {
+        let is_plain = !self.has_other_conditions && !self.may_have_returned;
+        self.address().is_some() || self.destination.is_some() && is_plain
     }
 
     fn fits(&self, to: Destination) -> bool {
-        self.destination.is_none_or(|prefix| to.ip.is_some_and(|ip| prefix.contains(&ip)))
-            && self.protocol.is_none_or(|protocol| protocol == to.protocol)
+        let holds = |prefix: IpNet| match to.ip {
+            Address::One(ip) => prefix.contains(&ip),
+            // A rule for one of the node's addresses says nothing of the others.
+            Address::Node(all) => {
+                self.address().is_none() && all.iter().any(|ip| prefix.contains(ip))
+            }
+        };
+        self.protocol.is_none_or(|protocol| protocol == to.protocol)
             && self.port.is_none_or(|port| port == to.port)
+            && self.destination.is_none_or(holds)
     }
 }
 

@@ -70,9 +70,5 @@ fn warning_for(chain: &BaseChain, static_chains: bool) -> Option<FirewallWarning
     let problem = format!(
         "{name} drops by default, which {when} unless one of its rules accepts it. Add to that firewall"
     );
-    let command = match program {
-        Some(program) => format!("{program} -I FORWARD -m conntrack --ctstate DNAT -j ACCEPT"),
-        None => name.accept_command(None),
-    };
-    Some(FirewallWarning { problem, command: Some(command) })
+    Some(FirewallWarning { problem, command: Some(name.accept_command(None)) })
 }

@@ -207,7 +207,7 @@ fn decode_rule(family: Family, attributes: Attributes) -> Option<(u64, Rule)> {
         rule.note_comment(comment);
     }
     let (mut reads_status, mut reads_mark, mut reads_port) = (false, false, false);
-    let (mut reads_protocol, mut constants) = (false, Vec::new());
+    let (mut reads_protocol, mut reads_family, mut constants) = (false, false, Vec::new());
     // The family of the destination address that was just loaded, and the mask that it has got.
     let mut destination: Option<(Family, Option<&[u8]>)> = None;
     for expression in inside(&attributes, RULE_EXPRESSIONS).map(Attribute::nested) {
@@ -255,12 +255,16 @@ fn decode_rule(family: Family, attributes: Attributes) -> Option<(u64, Rule)> {
                 if let Some(&[number]) = compared.filter(|_| reads_protocol) {
                     rule.note_protocol(number);
                 }
-                match (name, &constants[..]) {
+                let is_known =
+                    reads_port || reads_protocol || reads_family || destination.is_some();
+                rule.has_other_conditions |= match name {
+                    "payload" | "meta" | "ct" | "bitwise" | "nat" | "redir" => false,
+                    _ => !(is_equality && is_known),
+                };
+                // A constant is loaded just before the statement that uses it.
+                match (name, &std::mem::take(&mut constants)[..]) {
                     ("lookup", _) => rule.list = read_text(&data, LOOKUP_SET).map(String::from),
-                    ("nat", [ip, [high, low, ..]]) => {
-                        let port = u16::from_be_bytes([*high, *low]);
-                        rule.dnat = read_ip(ip).map(|ip| Backend { ip, port });
-                    }
+                    ("nat", [ip, rest @ ..]) => rule.dnat = decode_nat(&data, ip, rest),
                     _ => {}
                 }
                 let place = [PAYLOAD_BASE, PAYLOAD_OFFSET].map(|kind| number(&data, kind));
@@ -275,14 +279,23 @@ fn decode_rule(family: Family, attributes: Attributes) -> Option<(u64, Rule)> {
                     }
                     _ => None,
                 };
+                let is_meta = |key| name == "meta" && number(&data, META_KEY) == Some(key);
                 reads_protocol = in_header(if family == Family::V4 { 9 } else { 6 })
-                    || name == "meta" && number(&data, META_KEY) == Some(libc::NFT_META_L4PROTO);
-                reads_mark = name == "meta" && number(&data, META_KEY) == Some(libc::NFT_META_MARK);
+                    || is_meta(libc::NFT_META_L4PROTO);
+                reads_family = is_meta(libc::NFT_META_NFPROTO);
+                reads_mark = is_meta(libc::NFT_META_MARK);
                 reads_status = name == "ct" && number(&data, CT_KEY) == Some(libc::NFT_CT_STATUS);
             }
         }
     }
     Some((attributes.get(RULE_HANDLE)?.be64()?, rule))
+}
+
+/// None for a range of addresses, whose ends are in two registers.
+fn decode_nat(nat: &Attributes, ip: &[u8], ports: &[&[u8]]) -> Option<Backend> {
+    let is_one = number(nat, NAT_FIRST_ADDRESS) == number(nat, NAT_LAST_ADDRESS);
+    let port = ports.first().and_then(|port| port.first_chunk().copied());
+    Some(Backend { ip: read_ip(ip).filter(|_| is_one)?, port: port.map_or(0, u16::from_be_bytes) })
 }
 
 fn decode_verdict(data: &Attributes) -> Verdict {
@@ -316,6 +329,8 @@ const BITWISE_MASK: u16 = 4;
 const BITWISE_XOR: u16 = 5;
 const PAYLOAD_BASE: u16 = 2;
 const PAYLOAD_OFFSET: u16 = 3;
+const NAT_FIRST_ADDRESS: u16 = 3;
+const NAT_LAST_ADDRESS: u16 = 4;
 const LOOKUP_SET: u16 = 1;
 const META_KEY: u16 = 2;
 const CT_KEY: u16 = 2;

@@ -11,6 +11,8 @@ pub struct Rule {
     pub verdict: Verdict,
     /// Whether some packets do not match.
     pub conditional: bool,
+    /// Whether it tests more than the destination, the protocol and one port.
+    pub has_other_conditions: bool,
     /// Whether it asks for connections whose destination was translated.
     pub matches_dnat: bool,
     /// The packet mark that it tests or sets.
@@ -24,7 +26,7 @@ pub struct Rule {
     pub destination: Option<IpNet>,
     /// The set, or the list of the match `recent`, that it looks in.
     pub list: Option<String>,
-    /// Where it does DNAT to.
+    /// Where it does DNAT to, if that is one fixed address. The port is 0 if it names none.
     pub dnat: Option<Backend>,
     /// Whether it does NAT or redirects, to anywhere.
     pub translates: bool,
@@ -66,6 +68,12 @@ impl Rule {
             self.protocol = Some(protocol);
             self.port = word(at).filter(|first| word(at + 2) == Some(*first));
         }
+        // In `xt_tcp` and `xt_udp`: any source port, and neither flags nor a negation.
+        let is_only_port = matches!(name, b"tcp" | b"udp")
+            && self.port.is_some()
+            && (word(0), word(2)) == (Some(0), Some(u16::MAX))
+            && data.iter().skip(8).all(|byte| *byte == 0);
+        self.has_other_conditions |= !is_only_port;
         if name == b"recent" {
             let list = until_nul(data.get(RECENT_NAME..).unwrap_or_default());
             self.list = Some(String::from_utf8_lossy(list).into());
@@ -82,6 +90,7 @@ impl Rule {
         let padded = |bytes: &[u8]| read_ip(&[bytes, &[0; 16]].concat()[..address_bytes(family)]);
         let prefix = padded(address).zip(padded(mask));
         let prefix = prefix.and_then(|(address, mask)| IpNet::with_netmask(address, mask).ok());
+        self.has_other_conditions |= prefix.is_none();
         self.destination = prefix.filter(|it| it.prefix_len() > 0);
     }
 
@@ -93,7 +102,7 @@ impl Rule {
     /// Takes in an xtables target.
     pub fn note_target(&mut self, family: Family, name: &[u8], data: &[u8]) {
         self.redirects = name == b"REDIRECT";
-        self.translates = self.redirects || name == b"DNAT";
+        self.translates = self.redirects || matches!(name, b"DNAT" | b"NETMAP");
         match name {
             b"REJECT" => self.verdict = Verdict::Refuse,
             b"MARK" => self.note_mark(data),
@@ -155,9 +164,10 @@ pub fn until_nul(bytes: &[u8]) -> &[u8] {
     bytes.split(|byte| *byte == 0).next().unwrap_or_default()
 }
 
-/// The first address and port of a `struct nf_nat_range`.
+/// The address and first port of a `struct nf_nat_range`, unless it has no address or several.
 fn read_nat_range(family: Family, data: &[u8]) -> Option<Backend> {
-    let ip = read_ip(data.get(4..4 + address_bytes(family))?)?;
+    let [first, last] = [4, 20].map(|at| read_ip(data.get(at..at + address_bytes(family))?));
+    let ip = first.filter(|ip| first == last && !ip.is_unspecified())?;
     Some(Backend { ip, port: u16::from_be_bytes(*data.get(36..)?.first_chunk()?) })
 }
 

@@ -134,7 +134,7 @@ sets! {
     DnatBackends = "translated",
     /// Addresses of IPVS mode that we [keep local](crate::takeover::Ipvs) for now.
     IpvsAddresses = "ipvs-addresses",
-    /// Cluster IPs that a [rule of another program](crate::diverted) translates.
+    /// Addresses that [rules of other programs](crate::diverted) translate to, or from.
     Diverted = "diverted",
     /// A flag of [`crate::layout::retirement`], as are the next two.
     Running = "running",

@@ -243,8 +243,8 @@ impl Auditor {
             has_removed: false,
             removal_error,
         };
-        auditor.remove_kube_proxy();
         shared.note_diverted_addresses(&mut diverted_error);
+        auditor.remove_kube_proxy();
         for warning in takeover::firewall_warnings(&auditor.families, shared.config.static_chains) {
             warn!("{warning}");
         }

@@ -6,7 +6,7 @@ use if_addrs::{IfAddr, Interface};
 use ipnet::IpNet;
 use kubelane_daemon::logs::chain;
 use kubelane_model::{Backend, Family, PortState, Protocol, ServiceState};
-use kubelane_nftables::survey::{self, Bridge, Destination, Fate, ForeignChains, Hook};
+use kubelane_nftables::survey::{self, Address, Bridge, Destination, Fate, ForeignChains, Hook};
 
 use super::host::Host;
 use crate::{
@@ -20,6 +20,8 @@ pub fn check_node(config: &Config, services: &[&ServiceState]) -> NodeCheck {
     let mut check = NodeCheck::default();
     let interfaces = check.read("the node's addresses", if_addrs::get_if_addrs());
     let interfaces = interfaces.unwrap_or_default();
+    let addresses =
+        Vec::from_iter(interfaces.iter().map(Interface::ip).filter(|ip| !ip.is_loopback()));
     let bridges = check.read("br_netfilter and hairpin mode", survey::bridges());
     check.obstacles.extend(Host::real().conntrack_fill().and_then(full_conntrack));
     for family in Family::ALL {
@@ -27,7 +29,8 @@ pub fn check_node(config: &Config, services: &[&ServiceState]) -> NodeCheck {
         if services.is_empty() {
             continue;
         }
-        let node = Node { family, services: &services, interfaces: &interfaces };
+        let node =
+            Node { family, services: &services, interfaces: &interfaces, addresses: &addresses };
         for bridge in bridges.iter().flatten() {
             node.check_bridge(bridge, config, &mut check);
         }
@@ -48,6 +51,8 @@ struct Node<'a> {
     family: Family,
     services: &'a [&'a ServiceState],
     interfaces: &'a [Interface],
+    /// Those of the interfaces, loopback aside.
+    addresses: &'a [IpAddr],
 }
 
 impl Node<'_> {
@@ -71,7 +76,8 @@ impl Node<'_> {
             for port in self.ports(service) {
                 self.check_frontends(chains, service, port, check);
                 for Backend { ip, port: number } in port.backends() {
-                    let to = Destination { ip: Some(ip), protocol: port.protocol, port: number };
+                    let to =
+                        Destination { ip: Address::One(ip), protocol: port.protocol, port: number };
                     let hook = if self.is_local(ip) { Hook::Input } else { Hook::Forward };
                     let fates = chains.fates(hook, to, true).map(|fate| (fate, "Service traffic"));
                     let own = chains.fates(Hook::Output, to, true);
@@ -82,7 +88,8 @@ impl Node<'_> {
                 }
             }
             let Some(port) = service.health_check_node_port else { continue };
-            let to = Destination { ip: None, protocol: Protocol::Tcp, port };
+            let to =
+                Destination { ip: Address::Node(self.addresses), protocol: Protocol::Tcp, port };
             for fate in chains.fates(Hook::Input, to, false) {
                 let traffic = format!("a load balancer's health checks at port {port}");
                 note_fate(fate, &traffic, Some(port), service, check);
@@ -99,7 +106,8 @@ impl Node<'_> {
     ) {
         for frontend in port.frontends.iter().map(|it| it.frontend) {
             let ip = (!frontend.is_node_port()).then_some(frontend.ip);
-            let to = Destination { ip, protocol: frontend.protocol, port: frontend.port };
+            let address = ip.map_or(Address::Node(self.addresses), Address::One);
+            let to = Destination { ip: address, protocol: frontend.protocol, port: frontend.port };
             let Some(chain) = chains.translator(to, ip.is_none_or(|ip| self.is_local(ip))) else {
                 continue;
             };
