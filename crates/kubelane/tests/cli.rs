@@ -141,6 +141,25 @@ fn init_only_sets_the_sysctls_once() {
     assert!(second.code == 0 && !second.log.contains("changed"), "{}", second.log);
 }
 
+#[test]
+fn in_ipvs_mode_it_turns_forwarding_on_and_keeps_udp_flows_as_long_as_ipvs() {
+    let (node, folder) = (Namespace::new().unwrap(), scratch_dir());
+    let read = |name| node.enter(|| fs::read_to_string(format!("/proc/sys/net/{name}"))).unwrap();
+    node.set_sysctl("net.ipv4.ip_forward", "0").unwrap();
+    fs::write(folder.path().join("none.yaml"), "kind: Node\nmetadata: {name: a}\n").unwrap();
+    let line = "kube-proxy --proxy-mode=ipvs --conntrack-max-per-core=0 --oom-score-adj=0";
+    let dry_run = format!("{line} --dry-run --manifests=none.yaml --hostname-override=a");
+    let plan = run_in(&node, folder.path(), &dry_run);
+    for words in ["net.ipv4.ip_forward", "nf_conntrack_udp_timeout_stream"] {
+        assert!(plan.out.contains(words), "{}{}", plan.out, plan.log);
+    }
+    assert_eq!(read("ipv4/ip_forward").unwrap(), "0\n");
+
+    assert_eq!(run_in(&node, folder.path(), &format!("{line} --init-only")).code, 0);
+    assert_eq!(read("ipv4/ip_forward").unwrap(), "1\n");
+    assert_eq!(read("netfilter/nf_conntrack_udp_timeout_stream").unwrap(), "300\n");
+}
+
 fn ours() -> Program {
     Program::Kubelane(binary!().into())
 }

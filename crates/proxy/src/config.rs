@@ -197,6 +197,8 @@ pub struct Conntrack {
     pub tcp_be_liberal: bool,
     pub udp: Duration,
     pub udp_stream: Duration,
+    /// In ipvs mode with no `udp_stream`: how long IPVS keeps an idle UDP flow.
+    pub ipvs_udp: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -28,7 +28,7 @@ pub fn resolve(mut settings: Values, os: Os) -> Result<Config, ConfigError> {
     }
 
     let masquerade = if mode == Mode::Nftables { "nftables" } else { "iptables" };
-    let conntrack = conntrack(&settings)?;
+    let conntrack = conntrack(&settings, mode)?;
     let node_port_addresses = node_port_addresses(&settings)?;
     let like_iptables = matches!(mode, Mode::Iptables | Mode::Ipvs);
     Ok(Config {
@@ -253,7 +253,13 @@ fn node_port_addresses(settings: &Values) -> Result<NodePortAddresses, ConfigErr
     Ok(addresses)
 }
 
-fn conntrack(settings: &Values) -> Result<Conntrack, ConfigError> {
+fn conntrack(settings: &Values, mode: Mode) -> Result<Conntrack, ConfigError> {
+    let udp_stream = settings.duration("conntrack.udpStreamTimeout")?;
+    let mut ipvs_udp = None;
+    if mode == Mode::Ipvs && udp_stream.is_zero() {
+        let given = settings.duration("ipvs.udpTimeout")?;
+        ipvs_udp = Some(if given.is_zero() { IPVS_UDP_TIMEOUT } else { given });
+    }
     Ok(Conntrack {
         max_per_core: settings.count("conntrack.maxPerCore")?,
         min: settings.count("conntrack.min")?,
@@ -261,7 +267,8 @@ fn conntrack(settings: &Values) -> Result<Conntrack, ConfigError> {
         tcp_close_wait: settings.duration("conntrack.tcpCloseWaitTimeout")?,
         tcp_be_liberal: settings.is_on("conntrack.tcpBeLiberal"),
         udp: settings.duration("conntrack.udpTimeout")?,
-        udp_stream: settings.duration("conntrack.udpStreamTimeout")?,
+        udp_stream,
+        ipvs_udp,
     })
 }
 
@@ -289,3 +296,6 @@ fn ip(settings: &Values, path: &str) -> Result<Option<IpAddr>, ConfigError> {
     let Some(text) = settings.optional_text(path) else { return Ok(None) };
     parse_ip(text.trim()).map(Some).ok_or_else(|| settings.mismatch(path, "an IP address", &text))
 }
+
+/// The kernel's default.
+const IPVS_UDP_TIMEOUT: Duration = Duration::from_secs(300);

@@ -161,6 +161,18 @@ fn in_ipvs_mode_its_scheduler_is_the_default_for_services() {
 }
 
 #[test]
+fn the_warning_of_ipvs_udp_timeout_says_what_becomes_of_it() {
+    for (flags, words) in [
+        ("--proxy-mode=ipvs", "it can only lengthen"),
+        ("--proxy-mode=ipvs --conntrack-udp-timeout-stream=1m", "ignored; conntrack.udpStream"),
+        ("--proxy-mode=iptables", "ignored; only ipvs mode reads it"),
+    ] {
+        let warnings = from_flags(&format!("{flags} --ipvs-udp-timeout=10m")).warnings;
+        assert!(matches!(&warnings[..], [_mode, only] if only.contains(words)), "{warnings:?}");
+    }
+}
+
+#[test]
 fn of_the_ranges_that_ipvs_excludes_only_a_bad_one_is_ignored() {
     let config = from_flags("--proxy-mode=nftables --ipvs-exclude-cidrs=10.0.0.0/8,10.1,fd00::/8");
     assert_eq!(config.ipvs_excluded, ["10.0.0.0/8", "fd00::/8"].map(|it| it.parse().unwrap()));

@@ -25,8 +25,12 @@ pub fn unhonoured(config: &Config) -> Vec<String> {
     };
     if config.mode != Mode::Ipvs {
         ignore("ipvs.scheduler", "only ipvs mode reads it");
+        ignore("ipvs.udpTimeout", "only ipvs mode reads it");
     } else if config.scheduler == Scheduler::Random {
         ignore("ipvs.scheduler", "it is not rr, wrr, sh or mh, so backends are picked at random");
+    }
+    if config.mode == Mode::Ipvs && config.conntrack.ipvs_udp.is_none() {
+        ignore("ipvs.udpTimeout", "conntrack.udpStreamTimeout is set, and applies instead");
     }
     for (path, why) in NEVER_HONOURED {
         ignore(path, why);
@@ -56,6 +60,13 @@ pub fn unhonoured(config: &Config) -> Vec<String> {
             "{}: {} is ignored; it is no CIDR",
             settings.place(path),
             quote(item)
+        ));
+    }
+    if config.conntrack.ipvs_udp.is_some() && !settings.is_default("ipvs.udpTimeout") {
+        warnings.push(format!(
+            "{}: it can only lengthen conntrack's timeout for UDP streams; to shorten that, use \
+             conntrack.udpStreamTimeout, and for brief or unanswered flows conntrack.udpTimeout",
+            settings.place("ipvs.udpTimeout")
         ));
     }
     let pool = match config.scheduler {
@@ -90,7 +101,7 @@ fn closed_loopback(config: &Config) -> Option<String> {
     }
 }
 
-const NEVER_HONOURED: [(&str, &str); 8] = [
+const NEVER_HONOURED: [(&str, &str); 7] = [
     (
         "ipvs.strictARP",
         "Service IPs are on no interface, so the node answers no ARP for them, which is all that \
@@ -98,7 +109,6 @@ const NEVER_HONOURED: [(&str, &str); 8] = [
     ),
     ("ipvs.tcpTimeout", "use conntrack.tcpEstablishedTimeout"),
     ("ipvs.tcpFinTimeout", "use conntrack.tcpCloseWaitTimeout"),
-    ("ipvs.udpTimeout", "use conntrack.udpTimeout and conntrack.udpStreamTimeout"),
     ("enableProfiling", "there is no /debug/pprof"),
     ("logging.vmodule", "one verbosity applies to all logs"),
     ("logging.options.json.splitStream", "all logs go to standard error"),

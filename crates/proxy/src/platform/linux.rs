@@ -59,7 +59,7 @@ impl Platform for Nftables {
     fn start(&mut self, wake: Waker, cluster: Cluster) -> Result<Box<dyn FnOnce()>, RunError> {
         let (host, shared) = (Host::real(), self.shared.clone());
         kubelane_nftables::load_conntrack();
-        host.set_conntrack(&shared.config.conntrack);
+        host.set_sysctls(&shared.config);
         self.drop_invalid = settings::drops_invalid(&shared.config, &host);
         shared.start(wake)?;
         self.cluster = Some(cluster);

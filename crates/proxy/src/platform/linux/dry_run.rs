@@ -28,7 +28,7 @@ pub fn diff(
     plan.warn(host.oom_score_warning(config.oom_score_adj));
     kubelane_nftables::load_conntrack();
     let mut turns_liberal = config.conntrack.tcp_be_liberal;
-    for sysctl in host.conntrack_sysctls(&config.conntrack) {
+    for sysctl in host.sysctls(config) {
         if let Err(error) = plan_sysctl(config, &host, &sysctl, plan) {
             turns_liberal = false;
             plan.warn([error.to_string()]);

@@ -15,7 +15,7 @@ use rustix::{
 };
 
 use crate::{
-    config::{Config, Conntrack},
+    config::{Config, Mode},
     network::NodeNetwork,
     traffic::ConntrackFill,
 };
@@ -36,7 +36,7 @@ impl Host {
 
     /// `--init-only`: every sysctl that the proxy would set, so that it can run unprivileged.
     pub fn prepare(&self, config: &Config) {
-        self.set_conntrack(&config.conntrack);
+        self.set_sysctls(config);
         if NodeNetwork::new(config, None).family(Family::V4).loopback_node_ports
             && let Err(error) = self.route_localnet()
         {
@@ -48,17 +48,17 @@ impl Host {
     ///
     /// One that cannot be set keeps the host's value, with a warning. After a reboot, a proxy or an
     /// init container that failed would leave the node with no Services at all.
-    pub fn set_conntrack(&self, conntrack: &Conntrack) {
-        for sysctl in self.conntrack_sysctls(conntrack) {
+    pub fn set_sysctls(&self, config: &Config) {
+        for sysctl in self.sysctls(config) {
             if let Err(error) = self.set(&sysctl) {
                 tracing::warn!("{error}");
             }
         }
     }
 
-    /// Those that differ from what is asked for.
-    pub fn conntrack_sysctls(&self, conntrack: &Conntrack) -> Vec<Sysctl> {
-        let mut sysctls = Vec::new();
+    /// Those that differ from what is asked for, but for [`Self::localnet_sysctl`].
+    pub fn sysctls(&self, config: &Config) -> Vec<Sysctl> {
+        let (conntrack, mut sysctls) = (&config.conntrack, Vec::new());
         let mut want =
             |path: &str, value, off: &str| sysctls.extend(self.differing(path, value, off));
         if conntrack.max_per_core > 0 {
@@ -85,6 +85,19 @@ impl Host {
         if conntrack.tcp_be_liberal {
             let off = setting("conntrack.tcpBeLiberal", "conntrack-tcp-be-liberal", "false");
             want(&format!("{CONNTRACK}tcp_be_liberal"), 1, &off);
+        }
+        // IPVS's timeout was for Services alone, and this one is for every flow of the node. So it
+        // is never made shorter.
+        let stream = format!("{CONNTRACK}udp_timeout_stream");
+        if let Some(least) = conntrack.ipvs_udp.map(|timeout| timeout.as_secs() as i64)
+            && let Some(old) = self.read(&stream).ok().filter(|old| *old < least)
+        {
+            let (field, flag) = ("conntrack.udpStreamTimeout", "conntrack-udp-timeout-stream");
+            want(&stream, least, &setting(field, flag, &format!("{old}s")));
+        }
+        // kube-proxy sets it in this mode alone, and not for IPv6 (pkg/proxy/ipvs/proxier.go).
+        if config.mode == Mode::Ipvs {
+            want(IP_FORWARD, 1, &setting("mode", "proxy-mode", "iptables"));
         }
         sysctls
     }
@@ -231,6 +244,7 @@ fn count_cpus(list: &str) -> Option<u64> {
 const OOM_SCORE: &str = "proc/self/oom_score_adj";
 const NO_OOM_SCORE: &str = "cannot set the OOM score; it takes CAP_SYS_RESOURCE";
 const CONNTRACK: &str = "proc/sys/net/netfilter/nf_conntrack_";
+const IP_FORWARD: &str = "proc/sys/net/ipv4/ip_forward";
 const HASH_SIZE: &str = "sys/module/nf_conntrack/parameters/hashsize";
 
 #[cfg(test)]
@@ -252,7 +266,8 @@ mod tests {
             "udp_timeout_stream",
         ];
         let mut paths = conntrack.map(|name| format!("{CONNTRACK}{name}")).to_vec();
-        paths.extend([HASH_SIZE.into(), "proc/sys/net/ipv4/conf/all/route_localnet".into()]);
+        let localnet = "proc/sys/net/ipv4/conf/all/route_localnet";
+        paths.extend([HASH_SIZE, localnet, IP_FORWARD].map(String::from));
         paths.iter().for_each(|path| put(&root, path, "7\n"));
         put(&root, "sys/devices/system/cpu/online", "0-5,8,10\n");
         Host::at(root.path()).prepare(&config(flags));
@@ -292,6 +307,11 @@ mod tests {
             // The hash table is never made smaller.
             ("--conntrack-max-per-core=1 --conntrack-min=0", "max=8"),
             ("--proxy-mode=iptables --nodeport-addresses=primary", ""),
+            ("--proxy-mode=ipvs", "udp_timeout_stream=300 ip_forward=1"),
+            ("--proxy-mode=ipvs --ipvs-udp-timeout=9s", "udp_timeout_stream=9 ip_forward=1"),
+            ("--proxy-mode=ipvs --ipvs-udp-timeout=3s", "ip_forward=1"),
+            ("--proxy-mode=ipvs --conntrack-udp-timeout-stream=7s", "ip_forward=1"),
+            ("--ipvs-udp-timeout=9s", ""),
         ] {
             assert_eq!(changes(&format!("{nothing} {flags}")), wanted, "{flags}");
         }
@@ -301,8 +321,7 @@ mod tests {
     fn a_failure_names_the_setting_and_the_fix() {
         let root = TempDir::new().unwrap();
         let host = Host::at(root.path());
-        let error =
-            host.set(&host.conntrack_sysctls(&config("").conntrack)[0]).unwrap_err().to_string();
+        let error = host.set(&host.sysctls(&config(""))[0]).unwrap_err().to_string();
         for part in ["nf_conntrack_max", "load the nf_conntrack module", "max-per-core=0"] {
             assert!(error.contains(part), "{error}");
         }
@@ -314,7 +333,7 @@ mod tests {
         let host = Host::at(root.path());
         let all = "--conntrack-tcp-be-liberal --conntrack-udp-timeout=1s \
                    --conntrack-udp-timeout-stream=1s";
-        let sysctls = host.conntrack_sysctls(&config(all).conntrack);
+        let sysctls = host.sysctls(&config(all));
         let (mut flags, mut fields) = (all.to_owned(), String::new());
         for Sysctl { off, .. } in &sysctls {
             flags += &format!(" {}", off.rsplit(' ').next().unwrap().trim_end_matches(')'));
@@ -324,7 +343,7 @@ mod tests {
         put(&root, "config.conf", &format!("{head}\nconntrack:{fields}"));
         for flags in [flags, format!("--config={}/config.conf", root.path().display())] {
             let fixed = config(&flags);
-            assert!(host.conntrack_sysctls(&fixed.conntrack).is_empty(), "{flags} {fields}");
+            assert!(host.sysctls(&fixed).is_empty(), "{flags} {fields}");
             assert!(!fixed.warnings.concat().contains("unknown"), "{:?}", fixed.warnings);
         }
     }
