@@ -239,6 +239,13 @@ impl Ipvs {
                  such as {ip}, and after IPVS it does not; they need MetalLB, kube-vip or a route"
             ));
         }
+        for ip in found.local.iter().filter_map(LocalAddresses::unrouted) {
+            warnings.push(format!(
+                "this node has no route to the network of Service addresses such as {ip}, and \
+                 after IPVS it cannot call them without one; add a default route, or one for that \
+                 network"
+            ));
+        }
         warnings
     }
 }

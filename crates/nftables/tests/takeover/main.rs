@@ -3,6 +3,7 @@
 #![cfg(target_os = "linux")]
 
 mod firewalls;
+mod ipvs;
 mod node;
 mod removal;
 mod static_chains;

@@ -55,13 +55,17 @@ pub fn node_source(family: Family) -> Option<IpAddr> {
         Family::V4 => Ipv4Addr::new(203, 0, 113, 254).into(),
         Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1).into(),
     };
+    look_up_route(&mut Socket::open(Bus::Route).ok()?, far).ok()?
+}
+
+/// Returns the route's source. The kernel refuses if it has no route, or one that drops.
+fn look_up_route(socket: &mut Socket, to: IpAddr) -> Result<Option<IpAddr>, NetlinkError> {
     let (mut request, mut source) = (Writer::new(), None);
     let mut header = [0; ROUTE_HEADER];
-    header[..2].copy_from_slice(&[family_number(family), IpNet::from(far).prefix_len()]);
-    request.message(libc::RTM_GETROUTE, 0, &header, |route| write_ip(route, RTA_DST, far));
-    let note = |route: Message| source = read_route_ip(&route, RTA_PREFSRC);
-    Socket::open(Bus::Route).and_then(|mut socket| socket.query(&request, note)).ok()?;
-    source
+    header[..2].copy_from_slice(&[family_number(Family::of(to)), IpNet::from(to).prefix_len()]);
+    request.message(libc::RTM_GETROUTE, 0, &header, |route| write_ip(route, RTA_DST, to));
+    socket.query(&request, |route| source = read_route_ip(&route, RTA_PREFSRC))?;
+    Ok(source)
 }
 
 /// What is local in one family, and why.
@@ -114,6 +118,26 @@ impl LocalAddresses {
         let missing = &self.local_for_ipvs() - &self.routed;
         change_routes(libc::RTM_NEWROUTE, CREATE, &missing, source, Errno::EXIST)
             .map_err(cannot("keep the addresses of kube-ipvs0 local"))
+    }
+
+    /// A Service's address whose network has no route, so that the node can call it only while it
+    /// is local.
+    ///
+    /// A lookup of the address itself finds the local route, and a dump takes long on a node with a
+    /// full BGP table. So this looks up the nearest address that is not local: a route that covers
+    /// more than Services' addresses covers that one too.
+    pub fn unrouted(&self) -> Option<IpAddr> {
+        let local = self.local_for_ipvs();
+        let is_link_local =
+            |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let services = local.iter().filter(|ip| !is_link_local(ip)).map(|ip| IpNet::from(*ip));
+        let mut socket = Socket::open(Bus::Route).ok()?;
+        IpNet::aggregate(&services.collect()).into_iter().find_map(|block| {
+            let around = block.supernet()?.subnets(block.max_prefix_len()).ok()?;
+            let nearest = around.map(|host| host.addr()).find(|ip| !local.contains(ip))?;
+            let found = look_up_route(&mut socket, nearest);
+            matches!(found, Err(NetlinkError::Refused { .. })).then(|| block.addr())
+        })
     }
 
     /// An address on the device that neighbours ask for by ARP, if the node answers for it.
