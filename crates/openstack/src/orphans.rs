@@ -11,7 +11,7 @@ use kubelane_controller::{Batch, Cluster, DryRun, Intent, Orphan, Remark, Servic
 use kubelane_model::printable;
 use parking_lot::Mutex;
 
-use self::close::{Candidate, Closer, Object};
+use self::close::{Candidate, Closer, Object, Spared};
 use crate::{
     cloud::{Cloud, Resource, list_own},
     context::{balancer_id, published, requested},
@@ -19,18 +19,20 @@ use crate::{
     list_cache::Cached,
     memory::Memory,
     names::{self, GROUP_PREFIX},
-    observe::neutron::search_groups,
+    observe::{neutron::search_groups, proof::any_has_port},
     resources::{Balancer, FloatingIp, Group, service_tags},
     settings::Settings,
 };
 
-/// Looks for orphans at the start, and whenever a Service has gone without being cleaned up.
+/// Looks for orphans at the start, whenever a Service has gone without being cleaned up, and when
+/// the ports have gone that kept one open.
 #[derive(Default)]
 pub struct Sweeper {
     /// The UIDs of the Services that may have had a balancer at the last call. They only tell when
     /// to look again, and prove nothing.
     known: Mutex<BTreeSet<String>>,
     last_sweep_succeeded: AtomicBool,
+    spared: Mutex<Vec<Spared>>,
     /// The orphans of the last sweep, so that the next logs only new ones.
     logged: Mutex<BTreeSet<String>>,
 }
@@ -53,20 +55,38 @@ impl Sweeper {
         if self.forget_gone(cluster, memory) {
             // The cached lists may be older than what those have left.
             memory.drop_list_cache_if(|_| true);
-        } else if self.last_sweep_succeeded.load(Relaxed) {
+        } else if self.last_sweep_succeeded.load(Relaxed)
+            && self.all_stay_spared(cloud, memory).await?
+        {
             return Ok(());
         }
         self.last_sweep_succeeded.store(false, Relaxed);
         let cache = memory.list_cache();
         let orphans = Orphans::find(&Cached { cloud, cache: &cache }, cluster).await?;
         let mut errors = Vec::new();
+        let mut spared = Vec::new();
         for candidate in &orphans.candidates {
-            let closer = Closer { cloud, cluster, settings, memory, closed: BTreeSet::new() };
+            let mut closer = Closer::new(cloud, cluster, settings, memory);
             errors.extend(closer.close(candidate, batch).await.err());
+            spared.extend(closer.spared);
         }
+        *self.spared.lock() = spared;
         self.log_new(&orphans.listed);
         self.last_sweep_succeeded.store(errors.is_empty(), Relaxed);
         errors.into_iter().min_by_key(Failure::is_wait).map_or(Ok(()), Err)
+    }
+
+    /// Reads only the members' ports, and through the cache, since a sweep follows each batch that
+    /// wrote as well as each resync. The answer closes nothing: a sweep reads all again.
+    async fn all_stay_spared(&self, cloud: &impl Cloud, memory: &Memory) -> Result<bool> {
+        let spared = self.spared.lock().clone();
+        for Spared { balancer, members } in &spared {
+            let cached = Cached { cloud, cache: &memory.list_cache() };
+            if !any_has_port(&cached, balancer, &Vec::from_iter(members)).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn log_new(&self, orphans: &[Orphan]) {
@@ -116,7 +136,7 @@ pub async fn dry_run(
         return Ok(());
     }
     let memory = &Memory::default();
-    let mut closer = Closer { cloud, cluster, settings, memory, closed: BTreeSet::new() };
+    let mut closer = Closer::new(cloud, cluster, settings, memory);
     for candidate in &orphans.candidates {
         match closer.plan(candidate).await {
             Ok(plan) => result.changes.extend(plan.steps.into_iter().map(|step| step.change)),

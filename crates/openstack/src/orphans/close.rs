@@ -24,7 +24,7 @@ use crate::{
     names,
     observe::{find, neutron::ports_with_group, proof},
     plan::{self, Plan},
-    resources::{Group, Listener, NeutronPort, Pool, Status, service_tags},
+    resources::{Balancer, Group, Listener, Member, NeutronPort, Pool, Status, service_tags},
     settings::Settings,
     wanted::placement::Networks,
 };
@@ -45,21 +45,38 @@ pub enum Object {
     Group(Group),
 }
 
-/// Decides what of a candidate may be closed, from fresh reads.
-pub struct Closer<'a, C> {
-    pub cloud: &'a C,
-    pub cluster: &'a Cluster,
-    pub settings: &'a Settings,
-    pub memory: &'a Memory,
-    /// The ids of the listeners that are planned to go, since a dry run still finds them when it
-    /// comes to their security group.
-    pub closed: BTreeSet<String>,
+/// A listener that stays open only because a port has the address of one of these members.
+#[derive(Clone)]
+pub struct Spared {
+    pub balancer: Balancer,
+    pub members: Vec<Member>,
 }
 
-impl<C: Cloud> Closer<'_, C> {
+/// Decides what of a candidate may be closed, from fresh reads.
+pub struct Closer<'a, C> {
+    cloud: &'a C,
+    cluster: &'a Cluster,
+    settings: &'a Settings,
+    memory: &'a Memory,
+    /// The ids of the listeners that are planned to go, since a dry run still finds them when it
+    /// comes to their security group.
+    closed: BTreeSet<String>,
+    pub spared: Vec<Spared>,
+}
+
+impl<'a, C: Cloud> Closer<'a, C> {
+    pub fn new(
+        cloud: &'a C,
+        cluster: &'a Cluster,
+        settings: &'a Settings,
+        memory: &'a Memory,
+    ) -> Self {
+        Self { cloud, cluster, settings, memory, closed: BTreeSet::new(), spared: Vec::new() }
+    }
+
     /// Plans, and applies that. Fails if the candidate cannot be closed yet.
-    pub async fn close(mut self, candidate: &Candidate, batch: &Batch) -> Result<()> {
-        let Self { cloud, memory, .. } = self;
+    pub async fn close(&mut self, candidate: &Candidate, batch: &Batch) -> Result<()> {
+        let Self { cloud, memory, .. } = *self;
         // A Service of that name may have come since the batch began. Its pass takes this lock too.
         let _guard = memory.lock(&candidate.balancer_name).await;
         let plan = self.plan(candidate).await?;
@@ -119,10 +136,12 @@ impl<C: Cloud> Closer<'_, C> {
             let members = find::members(cloud, &pool.id).await?;
             let (nodes, others) =
                 proof::split_members(cloud, cluster, &networks, &balancer, &members).await?;
-            if nodes.is_empty()
-                || (!others.is_empty() && !has_our_id)
-                || proof::any_has_port(cloud, &balancer, &others).await?
-            {
+            if nodes.is_empty() || (!others.is_empty() && !has_our_id) {
+                continue;
+            }
+            if proof::any_has_port(cloud, &balancer, &others).await? {
+                let members = others.into_iter().cloned().collect();
+                self.spared.push(Spared { balancer: balancer.clone(), members });
                 continue;
             }
             if let Err(why) = cluster.check_heartbeats(&nodes, members.len()) {

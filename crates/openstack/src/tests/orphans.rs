@@ -126,6 +126,29 @@ fn a_restored_copys_own_worker_keeps_its_listener_open_but_its_address_elsewhere
 }
 
 #[test]
+fn an_orphan_that_a_foreign_port_kept_open_is_closed_once_that_port_has_gone() {
+    let mut world = World::new();
+    world.add_node(3);
+    world.converge("web");
+    world.force_delete("web");
+    world.cluster.nodes.pop();
+    assert_eq!(world.sweep().unwrap(), NONE);
+    let reads_of_a_sweep = || {
+        world.state().reads = 0;
+        assert_eq!(world.sweep().unwrap(), NONE);
+        world.state().reads
+    };
+    assert_eq!(reads_of_a_sweep(), 2, "the port and its subnet");
+
+    world.state().erase("port3");
+    world.state().broken = Some("port");
+    assert!(world.sweep().is_err());
+    world.state().broken = None;
+    assert_eq!(world.sweep().unwrap(), ["delete listener"]);
+    assert_eq!(reads_of_a_sweep(), 0);
+}
+
+#[test]
 fn an_orphan_that_waits_hides_no_failure_of_another() {
     for broken in [0, 1] {
         let mut world = World::serving(&[]);
