@@ -15,7 +15,7 @@ use crate::{
         data_plane_finding, obstacle_finding,
     },
     error::Error,
-    facts::ProxySettings,
+    facts::{ProxySettings, ServiceFacts},
     options::{Options, Owner, help},
     probe,
     read::{CloudProvider, ClusterReader, ClusterSource, Matches, NodeChoice, Wanted},
@@ -124,6 +124,12 @@ async fn report(options: &Options, clouds: &[CloudProvider]) -> Result<Report, E
     if choice.is_live {
         progress.say("Reading this node's rules");
         compare_with_data_plane(&mut services);
+        // The first follows from the proxy's settings. Nothing ties the second to a Service, and
+        // any Service may have had a node port.
+        if services.iter().any(|service| service.differences.is_some()) {
+            let what = "Masquerading, and node ports that are left over";
+            not_checked.push(Check::Node.not_made(what, "a dry run on this node compares them."));
+        }
         not_checked.extend(add_obstacles(&mut services, &choice.settings.config));
     }
     if let Some(prober) = &prober {
@@ -185,6 +191,16 @@ fn not_asked_for(options: &Options, choice: &NodeChoice, found: &Matches) -> Vec
             _ => "this host is not the node. Ask in the proxy's pod there.",
         };
         list.push(Check::Node.not_made("The node's rules, firewall and bridge", why));
+    }
+    let has_ipv6 = |facts: &ServiceFacts| {
+        let spec = &facts.service.spec;
+        spec.cluster_ips.iter().chain([&spec.cluster_ip]).any(|ip| ip.contains(':'))
+    };
+    if choice.nodes.iter().any(|node| node.profile.may_lack_ipv6())
+        && found.services.iter().any(has_ipv6)
+    {
+        let why = "an overlay serves no IPv6. Get-HnsNetwork on the node shows the type.";
+        list.push(Check::Node.not_made("The type of a Windows node's network", why));
     }
     let (what, why) = match (options.probe, &options.target) {
         (true, _) => ("Connections from other clients", "the probes left from this host only."),

@@ -56,6 +56,11 @@ impl Profile {
         }
     }
 
+    /// HNS serves no IPv6 on an overlay, and no Node object tells the type of its network.
+    pub fn may_lack_ipv6(&self) -> bool {
+        self.name == "hns" && self.serves_ipv6
+    }
+
     /// A Node that has no labels gets the default, and so may be any host.
     pub fn may_be_this_host(&self) -> bool {
         self.name == Native::NAME || *self == Self::default()

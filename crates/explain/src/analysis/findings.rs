@@ -52,6 +52,7 @@ impl ServiceOnNode<'_> {
         findings.extend(self.problem_findings());
         findings.extend(self.unserved_family());
         findings.extend(self.proxied_source_ranges());
+        findings.extend(self.annotated_source_ranges());
         findings
     }
 }

@@ -112,6 +112,62 @@ fn windows() {
     ]));
 }
 
+fn explain_with(object: &Value, arguments: &str) -> Value {
+    let scratch = scratch_dir();
+    let file = scratch.path().join("more.json");
+    fs::write(&file, object.to_string()).unwrap();
+    explain(&format!("{arguments} -o json --manifests {}", file.display())).json()
+}
+
+#[test]
+fn a_windows_nodes_network_is_listed_as_not_checked_where_ipv6_depends_on_it() {
+    let node = json!({
+        "kind": "Node", "metadata": {"name": "win6", "labels": {"kubernetes.io/os": "windows"}},
+        "status": {"addresses": [{"type": "InternalIP", "address": "fd00::66"}]},
+    });
+    for (arguments, is_listed) in [
+        ("dns --node win6", true),
+        ("dns", true),
+        ("dns --node a1", false),
+        ("dns --node win", false),
+        ("shop/api --node win6", false),
+    ] {
+        let skipped = explain_with(&node, arguments)["notChecked"].to_string();
+        assert_eq!(skipped.contains("overlay"), is_listed, "{arguments}: {skipped}");
+    }
+}
+
+#[test]
+fn source_ranges_in_an_annotation_are_left_to_the_cloud() {
+    for (key, mode, arguments, wanted) in [
+        ("load-balancer-source-ranges", "VIP", "lb", Some("note")),
+        ("load-balancer-source-ranges", "VIP", "lb --from 198.18.0.1", Some("warning")),
+        ("load-balancer-source-ranges", "VIP", "lb --from 198.18.2.1", None),
+        ("load-balancer-source-ranges", "VIP", "lb --from pod/web-2", Some("note")),
+        ("load-balancer-source-ranges", "Proxy", "lb --from pod/web-2", Some("warning")),
+        ("load-balancer-source-ranges", "VIP", "10.96.1.1:80 --from 198.18.0.1", None),
+        ("azure-allowed-ip-ranges", "VIP", "lb --from 198.18.0.1", Some("warning")),
+    ] {
+        let key = format!("service.beta.kubernetes.io/{key}");
+        let annotations = json!({&key: "198.18.1.0/24, 198.18.2.0/24"});
+        let service = json!({
+            "kind": "Service",
+            "metadata": {"name": "lb", "namespace": "shop", "annotations": annotations},
+            "spec": {"type": "LoadBalancer", "clusterIP": "10.96.1.1", "ports": [{"port": 80}]},
+            "status": {"loadBalancer": {"ingress": [{"ip": "203.0.113.99", "ipMode": mode}]}},
+        });
+        let report = explain_with(&service, &format!("{arguments} -n shop"));
+        let findings = report["services"][0]["findings"].as_array().unwrap().iter();
+        let found = Vec::from_iter(findings.filter(|it| it["code"] == "sourceRanges"));
+        let severities = Vec::from_iter(found.iter().map(|it| it["severity"].as_str().unwrap()));
+        assert_eq!(severities, wanted.as_slice(), "{mode} {arguments}: {found:?}");
+        for message in found.iter().map(|it| it["message"].as_str().unwrap()) {
+            assert!(message.contains(&key), "{message}");
+            assert_eq!(message.contains("Nodes do not enforce"), mode == "VIP", "{message}");
+        }
+    }
+}
+
 #[test]
 fn mistakes() {
     assert_snapshot!(session(&[

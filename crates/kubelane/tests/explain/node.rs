@@ -26,6 +26,7 @@ fn with_no_flags_it_asks_the_proxy_and_checks_the_kernel() {
     assert_eq!((&report["node"]["name"], &report["assumptions"]), (&json!("node1"), &json!([])));
     assert!(report["settings"].as_str().unwrap().starts_with("From the running proxy"));
     assert_eq!(report["services"][0]["differences"], json!([]));
+    assert!(report["notChecked"].to_string().contains("Masquerading, and node ports"), "{report}");
     // This kernel says nothing about another node.
     assert!(!explain("explain web --node node2").text().contains("kernel"));
     assert!(explain("explain web --node node2 --live").errors.contains("is not node node2"));

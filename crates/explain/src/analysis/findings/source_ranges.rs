@@ -1,6 +1,6 @@
-//! Which clients `loadBalancerSourceRanges` blocks, and where.
+//! Which clients `loadBalancerSourceRanges` and its annotations block, and where.
 
-use kubelane_model::{Kind, Origin, parse_ip};
+use kubelane_model::{Kind, Origin, parse_cidr, parse_ip};
 
 use crate::{
     analysis::{on_node::ServiceOnNode, paths::TracedPort},
@@ -50,11 +50,10 @@ impl ServiceOnNode<'_> {
     /// A load balancer that proxies has no frontend on the nodes, so it alone can apply the ranges.
     pub fn proxied_source_ranges(&self) -> Option<Finding> {
         let (allowed, filter) = (&self.service.source_ranges, self.filter);
-        let mut ingress = self.facts.service.status.load_balancer.ingress.iter();
-        let is_target = ingress.any(|ingress| {
-            filter.address.is_none_or(|at| at.ip.is_some() && at.ip == parse_ip(&ingress.ip))
-        });
-        if allowed.is_empty() || !is_target || !self.service.load_balancer_ips.is_empty() {
+        if allowed.is_empty()
+            || !self.asks_about_load_balancer()
+            || !self.service.load_balancer_ips.is_empty()
+        {
             return None;
         }
         let ranges = some_of(allowed.iter());
@@ -70,6 +69,50 @@ impl ServiceOnNode<'_> {
         (!is_admitted).then(|| self.client_blocked(&source.to_string(), &ranges, effect))
     }
 
+    /// Only a cloud's controller reads these annotations. As under kube-proxy, nodes do not.
+    pub fn annotated_source_ranges(&self) -> Option<Finding> {
+        if !self.service.source_ranges.is_empty() || !self.asks_about_load_balancer() {
+            return None;
+        }
+        let metadata = &self.facts.service.metadata;
+        let given =
+            ANNOTATIONS.into_iter().filter_map(|key| Some((key, metadata.annotation(key)?)));
+        let (keys, lists): (Vec<_>, Vec<_>) = given.unzip();
+        let entries = lists.iter().flat_map(|list| list.split(','));
+        let allowed = Vec::from_iter(entries.filter_map(|entry| parse_cidr(entry.trim())));
+        if allowed.is_empty() {
+            return None;
+        }
+        let nodes_serve_it = !self.service.load_balancer_ips.is_empty();
+        let mut message = format!(
+            "By {}, the cloud is asked to admit only {}.",
+            some_of(keys),
+            some_of(&allowed)
+        );
+        if nodes_serve_it {
+            message += " Nodes do not enforce that, so the cluster's own pods and nodes get in.";
+        }
+        let is_outside = |ip: &_| !nodes_serve_it || self.origin_of(*ip) == Origin::Outside;
+        let Some(source) = self.filter.source().filter(is_outside) else {
+            let fix = "Test an outside client with --from IP. To have the nodes enforce the ranges \
+                       too, move them to loadBalancerSourceRanges.";
+            return Some(Code::SOURCE_RANGES.finding(Note, &message, fix));
+        };
+        if allowed.iter().any(|range| range.contains(&source)) {
+            return None;
+        }
+        // It is no error, since not every load balancer heeds them.
+        let message = format!("{source} is outside the load balancer's source ranges. {message}");
+        let fix = "Add a range that holds the client to the annotation.";
+        Some(Code::SOURCE_RANGES.finding(Warning, &message, fix).command(self.edit()))
+    }
+
+    fn asks_about_load_balancer(&self) -> bool {
+        self.facts.service.status.load_balancer.ingress.iter().any(|ingress| {
+            self.filter.address.is_none_or(|at| at.ip.is_some() && at.ip == parse_ip(&ingress.ip))
+        })
+    }
+
     fn client_blocked(&self, client: &str, ranges: &str, effect: &str) -> Finding {
         let message =
             format!("{client} is outside loadBalancerSourceRanges ({ranges}), so {effect}.");
@@ -78,5 +121,9 @@ impl ServiceOnNode<'_> {
     }
 }
 
+const ANNOTATIONS: [&str; 2] = [
+    "service.beta.kubernetes.io/load-balancer-source-ranges",
+    "service.beta.kubernetes.io/azure-allowed-ip-ranges",
+];
 const TEST_A_CLIENT: &str =
     "Test a client with --from IP. To let it in, add it to loadBalancerSourceRanges.";
