@@ -44,7 +44,8 @@ proxy:
   config: {}
   # A privileged init container sets kube-proxy's sysctls, since the proxy has only NET_ADMIN. It
   # warns of any that it cannot set. If this is off, a rebooted node has the kernel's own conntrack
-  # size and timeouts, and no node ports on 127.0.0.1, unless its sysctl.d sets them.
+  # size and timeouts, no node ports on 127.0.0.1, and in ipvs mode no ip_forward, unless its
+  # sysctl.d sets them.
   setSysctls: true
   # These must be the ports that kubeadm's ConfigMap or configFile names. The kubelet probes the first
   # at the node's address, so healthzBindAddress cannot be loopback.

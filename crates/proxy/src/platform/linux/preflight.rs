@@ -89,8 +89,8 @@ const NO_FAILOVER: &str =
     "the proxy would serve without failover, which needs nft_log, nft_limit and nfnetlink_log";
 const NO_SYSCTLS: &str = "\
     the proxy could not set sysctls, so from its next boot the node would have the kernel's own \
-    conntrack size and timeouts, and no node ports on 127.0.0.1. Set proxy.setSysctls=true in the \
-    chart, or set them on the node";
+    conntrack size and timeouts, no node ports on 127.0.0.1, and in ipvs mode no ip_forward. Set \
+    proxy.setSysctls=true in the chart, or set them on the node";
 
 #[cfg(test)]
 mod tests {
