@@ -54,8 +54,8 @@ pub struct Batch<'a> {
     group: Writer,
     steps: usize,
     committed: usize,
-    /// The size of all steps so far that made the kernel validate the whole table.
-    validated_bytes: usize,
+    /// How many of the steps so far made the kernel validate the whole table.
+    rules: usize,
 }
 
 impl<'a> Batch<'a> {
@@ -68,7 +68,7 @@ impl<'a> Batch<'a> {
             group: Writer::new(),
             steps: 0,
             committed: 0,
-            validated_bytes: 0,
+            rules: 0,
         }
     }
 
@@ -108,17 +108,17 @@ impl<'a> Batch<'a> {
         if self.group.overflowed() {
             return Err(Error::Oversized);
         }
-        // Elements are safe after any prefix, and a huge commit outgrows the CPU's caches.
-        let has_rules = steps.iter().any(Step::triggers_validation);
-        let room = self.kernel.batch_bytes.min(if has_rules { usize::MAX } else { USUAL_BATCH });
+        // Elements are safe after any prefix, but a chain must get all its rules in one commit.
+        let rules_end = steps.iter().rposition(Step::triggers_validation).map_or(0, |at| at + 1);
+        let is_whole = rules_end == steps.len();
+        let room = self.kernel.batch_bytes.min(if is_whole { usize::MAX } else { USUAL_BATCH });
         if self.group.len() > room && steps.len() > 1 {
-            return steps.chunks(steps.len().div_ceil(2)).try_for_each(|half| self.take(half));
+            let at = if rules_end == 0 || is_whole { steps.len().div_ceil(2) } else { rules_end };
+            return self.take(&steps[..at]).and_then(|()| self.take(&steps[at..]));
         }
-        if has_rules {
-            self.validated_bytes += self.group.len();
-        }
-        // Validation takes longer as the table grows, so those commits must grow too.
-        let full = USUAL_BATCH.max(self.validated_bytes / 8).min(self.kernel.batch_bytes);
+        // Validation takes longer as the table gains rules, so the commits must grow with them.
+        self.rules += steps[..rules_end].iter().filter(|it| it.triggers_validation()).count();
+        let full = USUAL_BATCH.max(self.rules * BYTES_FOR_RULE).min(self.kernel.batch_bytes);
         if self.pending.len() + self.group.len() > full {
             self.commit()?;
         }
@@ -171,5 +171,13 @@ impl<'a> Attempt<'a> {
 
 /// From so many steps on, their notifications cost more than an audit that was not needed.
 const BULK: usize = 2048;
-/// Many small changes are committed at this size, to bound memory here and in the kernel.
-const USUAL_BATCH: usize = 256 << 10;
+/// Many small changes are committed at this size.
+///
+/// The kernel enlarges a set's hash table in a worker, which may not run before our commit ends.
+/// Until it has, every addition to a table that is three quarters full asks for it again, by an
+/// interrupt on recent kernels, and that doubles the addition's cost. What a commit removes counts
+/// towards that load until its end, so an edit can pay this too, though the table never grows. Much
+/// smaller commits lose more, since each visits every chain.
+const USUAL_BATCH: usize = 64 << 10;
+/// The room that a commit gains for each rule, which keeps validation to a small part of its time.
+const BYTES_FOR_RULE: usize = 128;

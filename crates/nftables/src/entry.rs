@@ -283,10 +283,11 @@ impl Entry {
     ///
     /// A batch is atomic, but we cannot count on having one. `netlink_sendmsg` refuses more than the
     /// socket's send buffer, which only a process with privileges in the initial user namespace can
-    /// raise at will. So a large change takes several commits, and the process may be killed between
-    /// any two. Hence the order, which is that of [`Part`]: slots are filled before a larger size
-    /// class draws from them, and the key joins `frontends` last. Removal goes the opposite way, and
-    /// a slot that stays is overwritten in place, so a list never has a gap.
+    /// raise at will. Large commits are also slower. So a large change takes several commits, and
+    /// the process may be killed between any two. Hence the order, which is that of [`Part`]: slots
+    /// are filled before a larger size class draws from them, and the key joins `frontends` last.
+    /// Removal goes the opposite way, and a slot that stays is overwritten in place, so a list never
+    /// has a gap.
     pub fn change_to(&self, new: &Self, frontend: Frontend, steps: &mut Vec<Step>) {
         let element = |part| Element::Of(frontend, part);
         // Most changes are of backends, and should not pay for a long list of ranges.

@@ -296,6 +296,6 @@ fn note_chain(ruleset: &mut Ruleset, chain: &Attributes) -> Option<()> {
 
 /// Each answer is a datagram, of up to 8 KiB of the socket's buffer.
 pub const LOOKUPS: usize = 16;
-/// One Service's change stays whole up to this size, if we may raise the socket's limit.
+/// A change of rules stays whole up to this size, if we may raise the socket's limit.
 const LARGEST_BATCH: usize = 16 << 20;
 const BATCH_FRAMING: usize = 64;

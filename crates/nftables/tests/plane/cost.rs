@@ -76,7 +76,7 @@ fn a_start_writes_in_bulk_and_a_restart_does_not_list_the_backends() {
     let dump_parts = [2, 40].map(|each| {
         let mut node = Node::start(cluster(SERVICES, each));
         let writes = node.plane.traffic().writes;
-        assert!(writes < 100, "{writes} writes");
+        assert!(writes < 150, "{writes} writes");
         assert_eq!(node.restart(), 0);
         node.plane.traffic().dump_parts
     });
@@ -168,6 +168,19 @@ fn a_timeout_of_its_own_costs_a_service_two_rules() {
     };
     // And their chain.
     assert_eq!(start(320) - start(1), 3 * (320 - 16));
+}
+
+/// The kernel validates the whole table in each of these commits.
+#[test]
+fn eight_times_the_new_timeouts_take_at_most_twice_the_commits() {
+    let [few, many] = [500, 4000].map(|count| {
+        let timed = |n| Service { affinity_seconds: Some(1 + n), ..service(n) };
+        let mut node = Node::start(cluster(count, 1));
+        let before = node.plane.traffic().writes;
+        node.apply((0..count).map(|n| timed(n).into()));
+        node.plane.traffic().writes - before
+    });
+    assert!(many <= few * 2, "{few} and {many}");
 }
 
 #[test]
