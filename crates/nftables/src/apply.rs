@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// Keeps each list of steps in one commit where it fits, and returns how many steps there were.
+/// Keeps each list of steps in one commit unless it is long, and returns how many steps there were.
 pub fn apply(kernel: &mut Kernel, family: Family, groups: &[Vec<Step>]) -> Result<usize, Error> {
     let mut batch = Batch::new(kernel, family);
     groups.iter().try_for_each(|steps| batch.take(steps))?;
@@ -93,7 +93,7 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    /// Steps of one call go into one commit, where they fit.
+    /// Steps of one call go into one commit, unless they are many.
     pub fn take(&mut self, steps: &[Step]) -> Result<(), Error> {
         if steps.is_empty() {
             return Ok(());
@@ -103,21 +103,23 @@ impl<'a> Batch<'a> {
             self.commit()?;
             return self.take(&steps[at + 1..]);
         }
+        // Elements are safe after any prefix, but a chain must get all its rules in one commit.
+        let rules_end = steps.iter().rposition(Step::triggers_validation).map_or(0, |at| at + 1);
+        let (with_rules, elements) = steps.split_at(rules_end);
+        if elements.len() > ELEMENTS_TOGETHER {
+            self.take(with_rules)?;
+            return elements.chunks(ELEMENTS_TOGETHER).try_for_each(|some| self.take(some));
+        }
         self.group.clear();
         step::encode(self.family, self.names, steps, &mut self.group);
         if self.group.overflowed() {
             return Err(Error::Oversized);
         }
-        // Elements are safe after any prefix, but a chain must get all its rules in one commit.
-        let rules_end = steps.iter().rposition(Step::triggers_validation).map_or(0, |at| at + 1);
-        let is_whole = rules_end == steps.len();
-        let room = self.kernel.batch_bytes.min(if is_whole { usize::MAX } else { USUAL_BATCH });
-        if self.group.len() > room && steps.len() > 1 {
-            let at = if rules_end == 0 || is_whole { steps.len().div_ceil(2) } else { rules_end };
-            return self.take(&steps[..at]).and_then(|()| self.take(&steps[at..]));
+        if self.group.len() > self.kernel.batch_bytes && steps.len() > 1 {
+            return steps.chunks(steps.len().div_ceil(2)).try_for_each(|half| self.take(half));
         }
         // Validation takes longer as the table gains rules, so the commits must grow with them.
-        self.rules += steps[..rules_end].iter().filter(|it| it.triggers_validation()).count();
+        self.rules += with_rules.iter().filter(|it| it.triggers_validation()).count();
         let full = USUAL_BATCH.max(self.rules * BYTES_FOR_RULE).min(self.kernel.batch_bytes);
         if self.pending.len() + self.group.len() > full {
             self.commit()?;
@@ -179,5 +181,7 @@ const BULK: usize = 2048;
 /// towards that load until its end, so an edit can pay this too, though the table never grows. Much
 /// smaller commits lose more, since each visits every chain.
 const USUAL_BATCH: usize = 64 << 10;
+/// About as many as always fit in that.
+const ELEMENTS_TOGETHER: usize = 512;
 /// The room that a commit gains for each rule, which keeps validation to a small part of its time.
 const BYTES_FOR_RULE: usize = 128;
