@@ -188,23 +188,38 @@ fn ten_times_the_services_and_flows_cost_at_most_twelve_times_as_much() {
     // This is the guest's own. The kernel would drop a burst that its backlog has no room for.
     fs::write("/proc/sys/net/core/netdev_max_backlog", "200000").unwrap();
     // The first loads the modules.
-    let [_, small, large] = [2, 100, 1000].map(cost);
+    take_over(2);
+    // As many holds at each size, or the longest would grow with their number alone.
+    let [small, large] = [100, 1000].map(cost);
     println!("100 Services: {small:?}\n1,000 Services: {large:?}");
     assert!(large.busy <= small.busy * 12);
     assert!(large.median_hold <= small.median_hold + TICK);
-    // Unless ON_KERNEL_SLEEP is off, the guest is now and then woken late, and a hold takes two rounds.
+    assert!(large.p99_hold <= small.p99_hold + TICK * 2);
+    // At either size a few holds share the guest's only CPU, and then may take a second round.
     assert!(large.longest_hold <= small.median_hold * 5);
 }
 
 #[derive(Debug)]
 struct Cost {
-    /// Of the whole guest, from the proxy's start until it is ready.
+    /// The guest's CPU time for one takeover.
     busy: Duration,
     median_hold: Duration,
+    p99_hold: Duration,
     longest_hold: Duration,
 }
 
+/// Of as many takeovers as move 1,000 Services together.
 fn cost(count: u16) -> Cost {
+    let (busy, holds): (Vec<_>, Vec<_>) = (0..1000 / count).map(|_| take_over(count)).unzip();
+    let mut holds = holds.concat();
+    holds.sort();
+    let [median_hold, p99_hold, longest_hold] = [500, 990, 999].map(|rank| holds[rank]);
+    let busy = busy.iter().sum::<Duration>() / busy.len() as u32;
+    Cost { busy, median_hold, p99_hold, longest_hold }
+}
+
+/// Returns the guest's CPU time, and each hold.
+fn take_over(count: u16) -> (Duration, Vec<Duration>) {
     let mut site = Site::new();
     let services = Vec::from_iter((0..count).map(|n| Service::new(&format!("s{n}"), 10 + n)));
     for (service, target) in services.iter().zip(10_000..) {
@@ -241,17 +256,15 @@ fn cost(count: u16) -> Cost {
         |line: &String| field(line, "held").trim_end_matches("ms").parse::<f64>().unwrap();
     let holds = lines_with(&proxy, MOVED);
     assert_eq!(holds.iter().find(|line| field(line, "flows") != FLOWS.to_string()), None);
-    let mut holds =
+    let holds =
         Vec::from_iter(holds.iter().map(|it| Duration::from_secs_f64(milliseconds(it) / 1e3)));
-    holds.sort();
     assert_eq!(holds.len(), services.len());
 
     let moved = Counter::new(node, "moved", "forward priority 0", "ct status dnat ct mark 42");
     send();
     eventually("flows with DNAT", u64::from(count) * u64::from(FLOWS), || moved.packets());
     assert_eq!((connections(node), virtual_servers(node)), (vec![], vec![]));
-    let [median_hold, longest_hold] = [holds[holds.len() / 2], holds[holds.len() - 1]];
-    Cost { busy: elapsed.saturating_sub(idle), median_hold, longest_hold }
+    (elapsed.saturating_sub(idle), holds)
 }
 
 fn idle() -> Duration {
