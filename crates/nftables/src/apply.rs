@@ -120,7 +120,10 @@ impl<'a> Batch<'a> {
         }
         // Validation takes longer as the table gains rules, so the commits must grow with them.
         self.rules += with_rules.iter().filter(|it| it.triggers_validation()).count();
-        let full = USUAL_BATCH.max(self.rules * BYTES_FOR_RULE).min(self.kernel.batch_bytes);
+        // The fixed chains rely on each other, so they change together where they fit.
+        let usual = USUAL_BATCH.max(self.rules * BYTES_FOR_RULE);
+        let full =
+            self.kernel.batch_bytes.min(if elements.is_empty() { usize::MAX } else { usual });
         if self.pending.len() + self.group.len() > full {
             self.commit()?;
         }
@@ -129,7 +132,10 @@ impl<'a> Batch<'a> {
         }
         self.pending.raw(self.group.as_bytes());
         self.steps += steps.len();
-        if steps.iter().any(|step| matches!(step, Step::Remove(_) | Step::RemoveStray(_))) {
+        if steps
+            .iter()
+            .any(|step| matches!(step, Step::Remove(_) | Step::RemoveStray(_) | Step::Replace(_)))
+        {
             let removals = &mut self.kernel.removals[self.family as usize];
             *removals = removals.wrapping_add(1);
         }

@@ -294,12 +294,21 @@ impl Entry {
         let same_ranges = self.allowed() == new.allowed();
         let [old_ranges, new_ranges] =
             [self, new].map(|entry| if same_ranges { &[] } else { entry.allowed() });
+        let first = steps.len();
         for part in new.parts_with(new_ranges) {
             match self.find(&part) {
                 None => steps.push(Step::Add(element(part))),
                 Some(held) if held != part => steps.push(Step::Replace(element(part))),
                 Some(_) => {}
             }
+        }
+        // The frontend may be passing to another Service, whose backends must never be open to all.
+        let gains = |set| !self.holds(&Part::Member(set)) && new.holds(&Part::Member(set));
+        if gains(Set::Firewalled) && !gains(Set::Frontends) {
+            steps[first..].sort_by_key(|step| {
+                let set = step.element().map(Element::set);
+                !matches!(set, Some(Set::SourceRanges(_) | Set::Firewalled))
+            });
         }
         let first_removal = steps.len();
         let gone = self.parts_with(old_ranges).filter(|part| new.find(part).is_none());
@@ -409,6 +418,22 @@ mod tests {
         }
         assert_eq!(held.len(), new.len());
         assert!(held.into_iter().eq(new.parts()));
+    }
+
+    #[test]
+    fn an_open_frontend_gets_its_source_ranges_before_its_new_backends() {
+        let slot = |host| Part::Slot(List::Main, 0, backends(&[host])[0]);
+        let range = Part::SourceRange(Range::new([10, 0, 0, 0].into(), 8).unwrap());
+        let [served, firewalled] = [Set::Frontends, Set::Firewalled].map(Part::Member);
+        let old = Entry::observed(vec![slot(1), served.clone()], drop);
+        let new = Entry::observed(vec![slot(2), served, range.clone(), firewalled.clone()], drop);
+        let at = Frontend::node_port(kubelane_model::Family::V4, kubelane_model::Protocol::Tcp, 80);
+        let (mut steps, of) = (Vec::new(), |part| Element::Of(at, part));
+        old.change_to(&new, at, &mut steps);
+        assert_eq!(
+            steps,
+            [Step::Add(of(range)), Step::Add(of(firewalled)), Step::Replace(of(slot(2)))]
+        );
     }
 
     fn backends(hosts: &[u8]) -> Arc<[Backend]> {
