@@ -117,6 +117,20 @@ fn a_stopped_proxys_own_refusals_retire_nothing() {
 }
 
 #[test]
+fn another_programs_mark_on_a_flow_to_a_local_load_balancer_ip_retires_nothing() {
+    let Some((s, web, _)) = scene() else { return };
+    for to in balancer_ips(&web) {
+        s.node1.run(&format!("ip address add {} dev lo", to.ip()));
+    }
+    add_rule(&s.node1, "theirs", "prerouting priority -300", "meta mark set mark | 0x8000");
+    s.proxy.terminate();
+    without_explain(|| {
+        expect(&s.outside, &balancer_ips(&web), &["near masqueraded"]);
+        expect(&s.outside, &external_ips(&web), &["near masqueraded"]);
+    });
+}
+
+#[test]
 fn a_cache_on_the_node_that_diverts_a_cluster_ip_retires_nothing() {
     let Some((s, web, other)) = scene() else { return };
     let _cache = Responder::start(&s.node1, POD_PORTS, true);

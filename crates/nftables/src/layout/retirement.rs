@@ -35,12 +35,16 @@ impl Layout<'_> {
     /// For -101.
     pub(super) fn start_trial(&mut self) -> Rule {
         let [cluster_ip, external] = self.to_service();
-        // A hostPort takes its port on every address of the node's.
-        let external = external.address_type_is_local(Load::DestinationType, false);
-        self.add(
-            "start-trial",
-            [cluster_ip, external].map(|it| it.mark(self.trial_bit(), true)).into(),
-        );
+        let is_local = |is| external.clone().address_type_is_local(Load::DestinationType, is);
+        let bit = self.trial_bit();
+        // On the node's own addresses a hostPort, or our early chains, would look like kube-proxy.
+        // So such a flow must not have the bit, even from another program.
+        let rules = vec![
+            cluster_ip.mark(bit, true),
+            is_local(false).mark(bit, true),
+            is_local(true).mark(bit, false),
+        ];
+        self.add("start-trial", rules);
         self.rule().flag(Set::Running, false).in_force().jump("start-trial")
     }
 
@@ -98,7 +102,7 @@ impl Layout<'_> {
         self.rule().load(Load::Mark).equals(&mark.to_ne_bytes(), true)
     }
 
-    /// On a flow that cannot be on trial the bit is another program's, and must stay.
+    /// On a flow to anything but a Service's address the bit is another program's, and must stay.
     pub(super) fn has_trial_bit(&self) -> Rule {
         self.rule().load(Load::Mark).has_any(self.trial_bit(), true)
     }
