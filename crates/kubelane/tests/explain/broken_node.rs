@@ -124,6 +124,10 @@ fn a_rule_for_a_prefix_counts_only_if_it_asks_nothing_that_is_not_understood() {
         closed.expect(WEB, "firewall", "health checks at port 32000");
         node(&["-A INPUT -d 172.16.0.0/12 -p tcp --dport 32000 -j DROP"]).expect_none(WEB);
 
+        let bridged = node(&["-P INPUT DROP", "-A INPUT -d 192.168.0.0/16 -j ACCEPT"]);
+        bridged.expect(WEB, "firewall", "health checks at port 32000");
+        node(&["-A FORWARD -d 10.244.0.0/16 -f -j DROP"]).expect_none(API);
+
         let dnat =
             |more| format!("-t nat -A PREROUTING -d 10.96.0.0/12 {more} -j DNAT --to 192.0.2.9");
         node(&[&dnat("")]).expect(API, "foreignDnat", "chain PREROUTING");

@@ -182,13 +182,14 @@ impl BaseChain {
             let rule = &step.rule;
             let names_it = step.names_destination() || step.port.is_some();
             let is_for_all = step.is_always_reached && !rule.conditional;
+            let is_for_prefix = step.destination.is_some() && !step.has_other_conditions;
             match rule.verdict {
                 Verdict::Accept if names_it => return None,
                 Verdict::Accept if is_for_all => return may_drop,
                 Verdict::Accept if is_translated && rule.matches_dnat => return None,
                 Verdict::Accept => may_accept |= rule.mark.is_some() || step.protocol.is_some(),
                 Verdict::Refuse if names_it => return Some(Fate::Refused(&step.chain)),
-                Verdict::Refuse if is_for_all && step.may_have_returned => {
+                Verdict::Refuse if (is_for_all || is_for_prefix) && step.may_have_returned => {
                     may_drop = Some(Fate::MayReturn(&step.chain));
                 }
                 Verdict::Refuse if is_for_all => {
@@ -240,7 +241,7 @@ impl BaseChain {
                     for rule in &known[target] {
                         waiting.extend(jump.then(rule));
                         jump.may_have_returned |=
-                            rule.conditional && rule.verdict == Verdict::Other;
+                            rule.conditional && rule.verdict == Verdict::Other && !rule.translates;
                     }
                     waiting[start..].reverse();
                 }
@@ -304,9 +305,12 @@ impl Step {
     fn fits(&self, to: Destination) -> bool {
         let holds = |prefix: IpNet| match to.ip {
             Address::One(ip) => prefix.contains(&ip),
-            // A rule for one of the node's addresses says nothing of the others.
+            // A rule for one of the node's addresses says nothing of the others, and one for a
+            // prefix with no port may be meant for the pods of a bridge.
             Address::Node(all) => {
-                self.address().is_none() && all.iter().any(|ip| prefix.contains(ip))
+                self.address().is_none()
+                    && self.port.is_some()
+                    && all.iter().any(|ip| prefix.contains(ip))
             }
         };
         self.protocol.is_none_or(|protocol| protocol == to.protocol)

@@ -89,11 +89,17 @@ impl ServiceOnNode<'_> {
             some_of(keys),
             some_of(&allowed)
         );
+        // Only Azure knows which addresses a tag stands for.
+        let tags = metadata.annotation("service.beta.kubernetes.io/azure-allowed-service-tags");
+        if tags.is_some() {
+            message += " Azure also admits the service tags that another annotation names.";
+        }
         if nodes_serve_it {
             message += " Nodes do not enforce that, so the cluster's own pods and nodes get in.";
         }
         let is_outside = |ip: &_| !nodes_serve_it || self.origin_of(*ip) == Origin::Outside;
-        let Some(source) = self.filter.source().filter(is_outside) else {
+        let Some(source) = self.filter.source().filter(|ip| tags.is_none() && is_outside(ip))
+        else {
             let fix = "Test an outside client with --from IP. To have the nodes enforce the ranges \
                        too, move them to loadBalancerSourceRanges.";
             return Some(Code::SOURCE_RANGES.finding(Note, &message, fix));

@@ -109,8 +109,10 @@ impl Table {
         let inverted = bytes[at + if self.family == Family::V4 { 3 } else { 4 }];
         let (not_destination, not_protocol) = (inverted & 0x10 != 0, inverted & 0x40 != 0);
         let [source_mask, devices] = [&bytes[2 * width..3 * width], &bytes[4 * width..at]];
-        rule.has_other_conditions =
-            inverted != 0 || source_mask.iter().chain(devices).any(|byte| *byte != 0);
+        let is_for_fragments = self.family == Family::V4 && bytes[at + 2] & 1 != 0;
+        rule.has_other_conditions = inverted != 0
+            || is_for_fragments
+            || source_mask.iter().chain(devices).any(|byte| *byte != 0);
         if !not_destination {
             let [address, mask] = [1, 3].map(|place| &bytes[place * width..][..width]);
             rule.note_destination(self.family, address, mask);

@@ -20,8 +20,6 @@ pub fn check_node(config: &Config, services: &[&ServiceState]) -> NodeCheck {
     let mut check = NodeCheck::default();
     let interfaces = check.read("the node's addresses", if_addrs::get_if_addrs());
     let interfaces = interfaces.unwrap_or_default();
-    let addresses =
-        Vec::from_iter(interfaces.iter().map(Interface::ip).filter(|ip| !ip.is_loopback()));
     let bridges = check.read("br_netfilter and hairpin mode", survey::bridges());
     check.obstacles.extend(Host::real().conntrack_fill().and_then(full_conntrack));
     for family in Family::ALL {
@@ -29,6 +27,9 @@ pub fn check_node(config: &Config, services: &[&ServiceState]) -> NodeCheck {
         if services.is_empty() {
             continue;
         }
+        let addresses = interfaces.iter().map(Interface::ip);
+        let addresses =
+            Vec::from_iter(addresses.filter(|ip| family.holds(*ip) && !ip.is_loopback()));
         let node =
             Node { family, services: &services, interfaces: &interfaces, addresses: &addresses };
         for bridge in bridges.iter().flatten() {
